@@ -1,0 +1,1 @@
+"""Reads, checks and rewrites programs that follow the contract."""

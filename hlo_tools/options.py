@@ -1,0 +1,45 @@
+"""The user's choices for a session. `None` leaves a choice to the program and the machine."""
+
+from dataclasses import dataclass, fields
+
+from hloserve.hlo_tools.errors import HloserveError
+
+CHOICES = {
+    "role": ("both", "prefill", "decode"),
+    "platform": (None, "cpu", "cuda", "tpu"),
+    "quantization": (None, "int8", "int4"),
+}
+
+
+@dataclass(frozen=True)
+class SessionOptions:
+    max_tokens: int | None = None  # the default for requests that give none
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    num_blocks: int | None = None
+    block_size: int | None = None  # needed for a flat pool; otherwise it must match the program
+    slice_byte_size: int | None = None  # likewise
+    role: str = "both"
+    full_batch_size: int | None = None  # another name for max_num_seqs
+    kv_cache_batch_size: int | None = None  # the full-length sequences that the pool holds
+    platform: str | None = None
+    tensor_parallel_size: int = 1
+    quantization: str | None = None
+    threads: int | None = None
+    disable_passes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in (field.name for field in fields(self) if field.name != "disable_passes"):
+            value = getattr(self, name)
+            if name in CHOICES:
+                if value not in CHOICES[name]:
+                    known = ", ".join(choice for choice in CHOICES[name] if choice)
+                    raise HloserveError(f"{name} is {value!r}; choose one of {known}")
+            elif value is not None and (type(value) is not int or value < 1):
+                raise HloserveError(f"{name} is {value!r}; it must be a whole number, at least 1")
+        if len({self.full_batch_size, self.max_num_seqs} - {None}) > 1:
+            raise HloserveError(
+                f"full_batch_size is {self.full_batch_size} but max_num_seqs is "
+                f"{self.max_num_seqs}; they mean the same, so give only one"
+            )

@@ -1,0 +1,1 @@
+"""Kernels for each platform, and the passes that lower a program to them."""

@@ -1,0 +1,1 @@
+"""Flax NNX models, and the export of a checkpoint to a bundle."""
