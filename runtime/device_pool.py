@@ -1,0 +1,169 @@
+"""The only code that touches the KV buffers: steps, and the copies that run between them."""
+
+import ctypes
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from hloserve.hlo_tools.errors import HloserveError
+from hloserve.runtime.buffers import BufferSpec, DeviceBufferRef
+
+T = TypeVar("T")
+Layers = list[np.ndarray]  # one uint8 array [blocks, slice_byte_size] a layer
+
+
+class DevicePool:
+    """Runs steps and copies one at a time, in the order they were asked for.
+
+    `gather` and `scatter` may be called only from an operation given to `submit` or `call`.
+    """
+
+    def __init__(self, refs: Sequence[DeviceBufferRef], spec: BufferSpec) -> None:
+        self.refs = tuple(refs)
+        self.slice_byte_size = tuple(spec.resolve(ref) for ref in self.refs)
+        counts = {r.nbytes // n for r, n in zip(self.refs, self.slice_byte_size, strict=True)}
+        if len(counts) != 1:
+            raise HloserveError(
+                f"the buffers hold {sorted(counts)} blocks; give one buffer a layer, all with the "
+                "same number of blocks"
+            )
+        (self.num_blocks,) = counts
+        devices = {device for ref in self.refs for device in ref.array.devices()}
+        self.in_host_memory = len(devices) == 1 and devices.pop().platform == "cpu"
+        self._ever_donated = False
+        self._lock = threading.Lock()
+        self._queue: deque[tuple[Callable[[], Any], Future]] = deque()
+        self._worker = ThreadPoolExecutor(1, "hloserve-kv-copy")
+
+    def step(self, run: Callable[[list[jax.Array]], tuple[list[jax.Array], T]]) -> T:
+        with self._lock:
+            self._run_queue()
+            return self._donate(run)
+
+    def submit(self, operation: Callable[[], T]) -> Future[T]:
+        """Queues `operation`. It runs before any step that is asked for later."""
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+        self._queue.append((operation, future))
+        self._worker.submit(self.flush)
+        return future
+
+    def call(self, operation: Callable[[], T]) -> T:
+        """Like `submit(operation).result()`, but on this thread if the pool is free."""
+        if not self._lock.acquire(blocking=False):
+            return self.submit(operation).result()
+        try:
+            self._run_queue()
+            return operation()
+        finally:
+            self._lock.release()
+
+    def flush(self) -> None:
+        with self._lock:
+            self._run_queue()
+
+    def is_idle(self) -> bool:
+        """Whether a copy could start now, rather than wait for a step."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            return self.refs[-1].array.is_ready()
+        finally:
+            self._lock.release()
+
+    def gather(self, block_ids: np.ndarray) -> list[Any]:
+        """Starts a copy of the blocks to staging, which `to_layers` completes at any later time."""
+        if self.in_host_memory:
+            return [view.take(block_ids, axis=0) for view in self._host_views()]
+        padded = _pad_to_power_of_two(block_ids)
+        staged = [_gather(ref.array, padded, self.num_blocks) for ref in self.refs]
+        for array in staged:
+            array.copy_to_host_async()
+        return staged
+
+    @staticmethod
+    def to_layers(staged: Sequence[Any], num_blocks: int) -> Layers:
+        arrays = (np.ascontiguousarray(array)[:num_blocks] for array in staged)
+        return [array.reshape(num_blocks, -1).view(np.uint8) for array in arrays]
+
+    def scatter(self, block_ids: np.ndarray, layers: Layers) -> None:
+        if not self.in_host_memory:
+            self._donate(partial(self._scatter_on_device, block_ids, layers))
+            return
+        if not self._ever_donated:
+            # A buffer from `device_put` may be the caller's own memory, or a read-only mapping.
+            self._donate(lambda arrays: (_take_ownership(arrays), None))
+        for view, layer in zip(self._host_views(), layers, strict=True):
+            view[block_ids] = layer
+
+    def _scatter_on_device(
+        self, block_ids: np.ndarray, layers: Layers, arrays: list[jax.Array]
+    ) -> tuple[list[jax.Array], None]:
+        padded, successors = _pad_to_power_of_two(block_ids), []
+        for array, layer in zip(arrays, layers, strict=True):
+            rows = _pad_to_power_of_two(layer).view(array.dtype)
+            successors.append(_scatter(array, padded, rows, self.num_blocks, array.sharding))
+        return successors, None
+
+    def _donate(self, run: Callable[[list[jax.Array]], tuple[list[jax.Array], T]]) -> T:
+        arrays = [ref.take() for ref in self.refs]
+        try:
+            arrays, result = run(arrays)
+        finally:
+            # After a failure these are the old arrays, and a ref refuses one that was consumed.
+            for ref, array in zip(self.refs, arrays, strict=True):
+                ref.put(array)
+        self._ever_donated = True
+        return result
+
+    def _run_queue(self) -> None:
+        while self._queue:
+            operation, future = self._queue.popleft()
+            try:
+                future.set_result(operation())
+            except Exception as error:
+                future.set_exception(error)
+
+    def _host_views(self) -> Layers:
+        # Unlike `np.asarray`, a view over the raw pointer does not defeat the next donation.
+        views = []
+        for ref in self.refs:
+            pointer = ref.array.block_until_ready().unsafe_buffer_pointer()
+            memory = (ctypes.c_uint8 * ref.nbytes).from_address(pointer)
+            views.append(np.frombuffer(memory, np.uint8).reshape(self.num_blocks, -1))
+        return views
+
+
+def _pad_to_power_of_two(rows: np.ndarray) -> np.ndarray:
+    """Repeats the last row, so that few shapes are ever compiled."""
+    count = 1 << (len(rows) - 1).bit_length()
+    return rows[np.minimum(np.arange(count), len(rows) - 1)]
+
+
+def _by_block(array: jax.Array, num_blocks: int) -> jax.Array:
+    return array if array.ndim > 1 else array.reshape(num_blocks, -1)
+
+
+@partial(jax.jit, static_argnums=2)
+def _gather(array: jax.Array, block_ids: jax.Array, num_blocks: int) -> jax.Array:
+    return _by_block(array, num_blocks)[block_ids]
+
+
+@partial(jax.jit, static_argnums=(3, 4), donate_argnums=0)
+def _scatter(
+    array: jax.Array, block_ids: jax.Array, rows: jax.Array, num_blocks: int, sharding: Any
+) -> jax.Array:
+    blocks = _by_block(array, num_blocks)
+    blocks = blocks.at[block_ids].set(rows.reshape(-1, *blocks.shape[1:]))
+    return jax.lax.with_sharding_constraint(blocks.reshape(array.shape), sharding)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _take_ownership(arrays: list[jax.Array]) -> list[jax.Array]:
+    return jax.lax.optimization_barrier(arrays)
