@@ -1,1 +1,15 @@
-"""Flax NNX models, and the export of a checkpoint to a bundle."""
+"""Turns a checkpoint, or your own JAX model, into a bundle."""
+
+from typing import TYPE_CHECKING
+
+from hloserve.hlo_tools.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from hloserve.hlo_tools.contract import Shard
+    from hloserve.models.batch import Batch
+    from hloserve.models.step_export import export
+
+__all__ = ["Batch", "Shard", "export"]
+__getattr__ = lazy_exports(
+    __name__, {"Batch": ".batch", "Shard": "..hlo_tools.contract", "export": ".step_export"}
+)

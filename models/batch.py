@@ -1,0 +1,17 @@
+"""The parameters that describe a step, as a model sees them."""
+
+from typing import NamedTuple
+
+import jax
+
+
+class Batch(NamedTuple):
+    """A flat, ragged batch of T token slots in R request rows. Every array is int32."""
+
+    input_ids: jax.Array  # [T]
+    input_positions: jax.Array  # [T]
+    query_start_loc: jax.Array  # [R + 1]
+    seq_lens: jax.Array  # [R]
+    block_tables: jax.Array  # [R, P]
+    request_distribution: jax.Array  # [3]
+    logits_indices: jax.Array  # [L]

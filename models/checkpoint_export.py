@@ -1,0 +1,47 @@
+"""Turns a Hugging Face checkpoint into a bundle."""
+
+from pathlib import Path
+
+from jax import ShapeDtypeStruct
+
+from hloserve.hlo_tools.errors import HloserveError
+from hloserve.models.bundle import read_text_files, staged, write_bundle
+from hloserve.models.checkpoint import Checkpoint
+from hloserve.models.config import read_config
+from hloserve.models.decoder import Decoder
+from hloserve.models.hub import download_checkpoint
+from hloserve.models.layout import CONFIG_FILE, checked_block_size, is_bundle
+from hloserve.models.locate import local_folder, require_config
+from hloserve.models.program import trace_program
+from hloserve.models.tensors import FLOAT_DTYPES
+from hloserve.models.weight_tree import WeightTree
+
+
+def export_checkpoint(model: str, output: Path, block_size: int | None = None) -> None:
+    """Writes the bundle of a hub id or checkpoint folder to `output`, whole or not at all."""
+    block_size = checked_block_size(block_size)
+    with staged(Path(output)) as folder:
+        source = local_folder(model) or download_checkpoint(model)
+        if is_bundle(source):
+            raise HloserveError(f"{model} is already a bundle; serve it, or copy the folder")
+        convert(source, folder, block_size)
+
+
+def convert(source: Path, folder: Path, block_size: int) -> None:
+    """Fills an empty `folder`. Weights keep their bits, and pass through a small buffer."""
+    require_config(source)
+    config = read_config(source / CONFIG_FILE)
+    checkpoint = Checkpoint(source)
+    texts = read_text_files(source)
+    if config.tie_word_embeddings and not checkpoint.tie_head():
+        config = config.model_copy(update={"tie_word_embeddings": False})
+    tree = WeightTree(Decoder(config))
+    tensors = checkpoint.take({name: leaf.shape for name, leaf in tree.leaves.items()})
+    program = trace_program(
+        lambda weights, batch, pools: tree.with_leaves(weights)(batch, pools),
+        {name: ShapeDtypeStruct(t.shape, FLOAT_DTYPES[t.dtype]) for name, t in tensors.items()},
+        [config.kv_shape] * config.num_hidden_layers,
+        block_size,
+        config.max_model_len,
+    )
+    write_bundle(folder, program, tensors, texts)

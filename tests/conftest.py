@@ -1,0 +1,34 @@
+"""Fixtures for all folders. No test may change the files of a session-wide one."""
+
+import pytest
+
+from hloserve.models.resolve import resolve_bundle
+from tests.checkpoints import write_checkpoint
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_dir(tmp_path_factory):
+    """Keeps tests, and the processes they start, out of the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HLOSERVE_CACHE_DIR", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    """A random two-layer Qwen3 with a context of 1,024 tokens."""
+    return write_checkpoint(tmp_path_factory.mktemp("checkpoint") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def tiny_bundle(tiny_checkpoint, cache_dir):
+    return resolve_bundle(str(tiny_checkpoint))
+
+
+@pytest.fixture(scope="session")
+def smol_bundle(cache_dir):
+    """The real SmolLM2-135M-Instruct. It downloads, so tests that use it are marked slow."""
+    return resolve_bundle(SMOL)
