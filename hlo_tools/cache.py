@@ -66,7 +66,7 @@ class ArtifactCache:
         except OSError as error:
             raise HloserveError(
                 f"cannot cache {label} in {self.root}: {error}; make room with "
-                "`hloserve cache --clear`, or set HLOSERVE_CACHE_DIR to a writable folder"
+                "`hloserve cache clear`, or set HLOSERVE_CACHE_DIR to a writable folder"
             ) from error
         self._evict()
         return folder

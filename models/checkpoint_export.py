@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from jax import ShapeDtypeStruct
-
 from hloserve.hlo_tools.errors import HloserveError
 from hloserve.models.bundle import read_text_files, staged, write_bundle
 from hloserve.models.checkpoint import Checkpoint
@@ -13,7 +11,6 @@ from hloserve.models.hub import download_checkpoint
 from hloserve.models.layout import CONFIG_FILE, checked_block_size, is_bundle
 from hloserve.models.locate import local_folder, require_config
 from hloserve.models.program import trace_program
-from hloserve.models.tensors import FLOAT_DTYPES
 from hloserve.models.weight_tree import WeightTree
 
 
@@ -39,7 +36,7 @@ def convert(source: Path, folder: Path, block_size: int) -> None:
     tensors = checkpoint.take({name: leaf.shape for name, leaf in tree.leaves.items()})
     program = trace_program(
         lambda weights, batch, pools: tree.with_leaves(weights)(batch, pools),
-        {name: ShapeDtypeStruct(t.shape, FLOAT_DTYPES[t.dtype]) for name, t in tensors.items()},
+        tensors,
         [config.kv_shape] * config.num_hidden_layers,
         block_size,
         config.max_model_len,

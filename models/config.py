@@ -16,8 +16,6 @@ ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
 }
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
-_ACTIVATIONS["gelu_new"] = "gelu_tanh"
 
 # Fields that change the result, each with the value at which it does nothing.
 _UNIMPLEMENTED = {
@@ -99,7 +97,7 @@ class DecoderConfig(BaseModel):
 
     @property
     def activation(self) -> str:
-        return _ACTIVATIONS[self.hidden_act]
+        return "gelu_tanh" if self.hidden_act.startswith("gelu") else "silu"
 
     @property
     def has_qk_norm(self) -> bool:

@@ -5,13 +5,13 @@ start as bare shapes: an export traces the model and never loads it.
 """
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array, ShapeDtypeStruct
 
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
 from hloserve.models.batch import Batch
 from hloserve.models.config import DecoderConfig
+from hloserve.models.flax_nnx import nnx
 
 
 def _weight(*shape: int) -> nnx.Param:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import errors, list_repo_files, snapshot_download
+from huggingface_hub import HfApi, errors, snapshot_download
 
 from hloserve.hlo_tools.errors import HloserveError
 from hloserve.models.checkpoint import no_weights_error, shard_names
@@ -30,7 +30,7 @@ def download_checkpoint(repo_id: str) -> Path:
     folder = _download(repo_id, shard_names(folder / INDEX_FILE) if is_sharded else [SINGLE_FILE])
     if not is_sharded and not (folder / SINGLE_FILE).exists():
         with _explained(repo_id):
-            names = list_repo_files(repo_id)
+            names = HfApi().list_repo_files(repo_id)
         raise no_weights_error(repo_id, names)
     return folder
 

@@ -14,6 +14,7 @@ from hloserve.hlo_tools.contract import CONTEXT_ATTRIBUTE, NAME_ATTRIBUTE, OP_AT
 from hloserve.hlo_tools.errors import HloserveError
 from hloserve.models.batch import Batch
 from hloserve.models.marks import mark_of
+from hloserve.models.tensors import DTYPES, Tensor
 
 STABLEHLO_VERSION = "1.13.0"  # the oldest supported jaxlib reads it, whichever jaxlib writes
 
@@ -23,7 +24,7 @@ Step = Callable[[Any, Batch, list[Array]], tuple[Array, Sequence[Array]]]
 
 def trace_program(
     step: Step,
-    weights: Mapping[str, ShapeDtypeStruct],
+    weights: Mapping[str, Tensor],
     kv_shapes: Sequence[tuple[int, int]],
     block_size: int,
     max_model_len: int,
@@ -33,6 +34,7 @@ def trace_program(
     shapes = [(t,), (t,), (r + 1,), (r,), (r, p), (3,), (num_logits,)]
     batch = [ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
     pools = [ShapeDtypeStruct((num_blocks, block_size, 2, *kv), jnp.float16) for kv in kv_shapes]
+    arrays = [ShapeDtypeStruct(tensor.shape, DTYPES[tensor.dtype]) for tensor in weights.values()]
 
     def main(batch: list[Array], pools: list[Array], arrays: list[Array]) -> Any:
         result = step(dict(zip(weights, arrays, strict=True)), Batch(*batch), list(pools))
@@ -40,13 +42,14 @@ def trace_program(
 
     jitted = jax.jit(main, donate_argnums=1, keep_unused=True)
     # With one platform there is no platform index, and the marked ops lower alike on all.
-    exported = jax.export.export(jitted, platforms=["cpu"])(batch, pools, list(weights.values()))
+    exported = jax.export.export(jitted, platforms=["cpu"])(batch, pools, arrays)
     names = [*Batch._fields, *(f"kv_caches[{index}]" for index in range(len(pools))), *weights]
     with make_ir_context(), ir.Location.unknown():
         module = ir.Module.parse(exported.mlir_module())
         _annotate(module, names, max_model_len)
         # Locations hold this machine's paths, and would make equal programs differ.
         passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
+        # Only the mixed form can hold a unit attribute, which no_inline is.
         return mlir.serialize_portable_artifact(
             module, STABLEHLO_VERSION, use_mixed_serialization=True
         )

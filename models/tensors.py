@@ -15,6 +15,7 @@ from hloserve.models.json_file import refuse_lfs_pointer
 ALIGNMENT = 64  # at which a mapped tensor becomes a device buffer with no copy
 PIECE_BYTES = 4 << 20
 FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+DTYPES = FLOAT_DTYPES | {"I32": "int32"}
 
 
 class Tensor(Protocol):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 ARCHITECTURES = {
@@ -59,6 +59,19 @@ def write_checkpoint(folder, family="qwen3", seed=0, **config_overrides) -> Path
     save_file(_random_weights(config, seed), folder / "model.safetensors", {"format": "pt"})
     write_tokenizer(folder)
     return folder
+
+
+def shard_weights(folder, count=3):
+    """Splits a checkpoint's weights over several files, and returns their paths."""
+    weights = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    paths = [folder / f"model-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]
+    weight_map = {name: paths[index % count].name for index, name in enumerate(weights)}
+    for path in paths:
+        part = {name: weights[name] for name in weights if weight_map[name] == path.name}
+        save_file(part, path, {"format": "pt"})
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
+    return paths
 
 
 def write_json(path, value):

@@ -1,11 +1,16 @@
 """Fixtures for all folders. No test may change the files of a session-wide one."""
 
+import sys
+
 import pytest
 
 from hloserve.models.resolve import resolve_bundle
 from tests.checkpoints import write_checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# The repository's root is on the path, and transformers would take kernels/ for its own plug-in.
+sys.modules["kernels"] = None
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,0 +1,28 @@
+"""Greedy decoding straight on a `Session`."""
+
+import numpy as np
+
+from hloserve.hlo_tools.options import SessionOptions
+from hloserve.runtime.batch import BatchRow
+
+OPTIONS = SessionOptions(max_num_batched_tokens=64, max_num_seqs=1, num_blocks=32)
+
+
+def log_softmax(logits):
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def greedy(session, prompt, count):
+    """Returns the next `count` tokens, and the log-probabilities `[count, vocab]` behind them."""
+    config, tokens, done, logits = session.config, list(prompt), 0, []
+    blocks = list(reversed(range(-(-(len(prompt) + count) // config.block_size))))
+    while len(logits) < count:
+        chunk = tokens[done : done + config.max_num_batched_tokens]
+        is_last = done + len(chunk) == len(tokens)
+        output = session.run([BatchRow(chunk, done, blocks, int(is_last))])
+        done += len(chunk)
+        if is_last:
+            logits.append(np.array(output)[0])
+            tokens.append(int(logits[-1].argmax()))
+    return tokens[len(prompt) :], log_softmax(np.stack(logits))
