@@ -48,7 +48,7 @@ class EngineOptions:
             )
 
     def check_role(self, role: str) -> None:
-        """Raises unless these options suit a session's role. It needs no model, so call it early."""
+        """Raises unless these options suit a session's role. Call it before loading a model."""
         if role != "both" and len(self.kv_secret or "") < MIN_SECRET_LENGTH:
             raise HloserveError(
                 f"role {role} needs a secret of at least {MIN_SECRET_LENGTH} characters, the same "

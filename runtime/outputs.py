@@ -67,15 +67,15 @@ class EngineStats:
     transfers_in_flight: int
 
     # Since the start.
-    steps: int
-    prompt_tokens: int
-    cached_tokens: int  # of `prompt_tokens`: from the prefix cache, a tier or a peer
-    computed_tokens: int  # all that the model ran: prompts, recomputation, decodes and drafts
-    generated_tokens: int
-    preemptions: int
-    draft_tokens: int
-    accepted_draft_tokens: int
-    kv_sent_bytes: int
-    kv_received_bytes: int
-    kv_fallbacks: int  # requests whose lease failed, so that their prompt was computed here
-    kv_tier_tokens: int  # restored from host memory or disk
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of `prompt_tokens`: from the prefix cache, a tier or a peer
+    computed_tokens: int = 0  # all that the model ran: prompts, recomputation, decodes and drafts
+    generated_tokens: int = 0
+    preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    kv_sent_bytes: int = 0
+    kv_received_bytes: int = 0
+    kv_fallbacks: int = 0  # requests whose lease failed, so that their prompt was computed here
+    kv_tier_tokens: int = 0  # restored from host memory or disk

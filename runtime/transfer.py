@@ -194,7 +194,7 @@ def _listen(address: str) -> socket.socket:
         return socket.create_server(where, family=family, backlog=MAX_CONNECTIONS)
     except (OSError, UnicodeError) as error:
         raise HloserveError(
-            f"cannot listen on the KV address {address!r} ({error}); choose a free port of this host"
+            f"cannot listen on the KV address {address!r} ({error}); choose a free local port"
         ) from error
 
 

@@ -1,0 +1,150 @@
+"""One step of the engine: plan, run, sample, report. It belongs to a single thread."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from hloserve.runtime.block_pool import BlockPool
+from hloserve.runtime.choice import Choice, Job
+from hloserve.runtime.decoding import Work, decode
+from hloserve.runtime.engine_options import EngineOptions
+from hloserve.runtime.kv_mover import KVMover
+from hloserve.runtime.outputs import FinishReason
+from hloserve.runtime.sampler import Sampler
+from hloserve.runtime.scheduler import Scheduler, StepLimits
+from hloserve.runtime.sequence import Plan, TokenSequence
+from hloserve.runtime.speculation import Speculator
+
+if TYPE_CHECKING:
+    from hloserve.runtime.session import Session
+
+logger = logging.getLogger(__name__)
+
+
+class EngineCore:
+    def __init__(
+        self,
+        session: "Session",
+        options: EngineOptions,
+        sampler: Sampler,
+        speculator: Speculator | None,
+        post: Callable[[Callable[[], None]], None],  # runs a call on this thread, between steps
+    ) -> None:
+        config = session.config
+        self._session, self._sampler, self._speculator = session, sampler, speculator
+        self.counts: Counter[str] = Counter()  # keyed by the fields of `EngineStats`
+        self.num_finished = 0  # choices
+        self.pool = BlockPool(config.num_blocks, options.enable_prefix_caching)
+        self.mover = KVMover(session, options, self.pool, self.counts, post)
+        limits = StepLimits(
+            config.block_size,
+            config.max_num_batched_tokens,
+            config.max_num_seqs,
+            config.max_num_logits,
+        )
+        self.scheduler = Scheduler(limits, self.pool, self._start_load)
+        self._jobs: dict[Job, None] = {}
+        self._choices: dict[TokenSequence, Choice] = {}  # those in the scheduler
+
+    def add(self, job: Job) -> None:
+        self._jobs[job] = None
+        self._start(job.choices[0], first=False)
+
+    def end(self, job: Job, reason: FinishReason, error: Exception | None = None) -> None:
+        """Ends the job's unfinished choices."""
+        for choice in job.choices:
+            if not choice.done:
+                choice.finish_reason, choice.error = reason, error
+                self._report(choice)
+
+    def abandon(self, reason: FinishReason, error: Exception | None) -> None:
+        """Ends every job without touching the scheduler, which may be what failed."""
+        self._choices.clear()
+        for job in list(self._jobs):
+            self.end(job, reason, error)
+
+    def step(self) -> bool:
+        """Returns false if nothing can happen until a posted call has run."""
+        plan = self.scheduler.plan()
+        self.counts["preemptions"] += plan.num_preempted
+        works = self._assign(plan)
+        self.mover.save_evicted()
+        if not works:
+            return plan.num_preempted > 0
+        logits = self._session.run([work.to_batch_row() for work in works])
+        decode(works, logits, self._sampler)
+        self.counts["steps"] += 1
+        for work in works:
+            self._commit(work)
+        for choice in (work.choice for work in works):
+            if choice.has_news and not choice.done:
+                self._report(choice)
+                if choice.error is not None:
+                    self.end(choice.job, "error", choice.error)
+        return True
+
+    def _assign(self, plan: Plan) -> list[Work]:
+        drafts: dict[TokenSequence, Any] = {}
+        if self._speculator:
+            drafts = self._speculator.draft(plan, self._choices)
+            plan = self.scheduler.add_drafts(plan, {key: len(drafts[key]) for key in drafts})
+        works = []
+        for chunk in plan.chunks:
+            choice = self._choices[chunk.sequence]
+            choice.scheduled_s = choice.scheduled_s or time.perf_counter()
+            if choice.job.cached_tokens is None:
+                choice.job.cached_tokens = chunk.start
+                self.counts["prompt_tokens"] += choice.job.num_prompt_tokens
+                self.counts["cached_tokens"] += chunk.start
+            works.append(Work(choice, chunk, drafts.get(chunk.sequence, ())[: chunk.num_drafts]))
+        return works
+
+    def _commit(self, work: Work) -> None:
+        self.scheduler.commit(work.chunk, work.num_accepted)
+        self.counts["computed_tokens"] += work.chunk.num_tokens + len(work.draft)
+        if self._speculator and work.draft:
+            self._speculator.observe(work.choice, len(work.draft), work.num_accepted)
+            self.counts["draft_tokens"] += len(work.draft)
+            self.counts["accepted_draft_tokens"] += work.num_accepted
+
+    def _report(self, choice: Choice) -> None:
+        job = choice.job
+        healthy = choice.finish_reason not in ("abort", "error")
+        if healthy and not job.choices[-1].started:
+            for sibling in reversed(job.choices[1:]):
+                self._start(sibling, first=True)
+        output = choice.take_output(self._retire(choice, healthy) if choice.finish_reason else None)
+        self.counts["generated_tokens"] += len(output.token_ids)
+        try:
+            job.on_output(output)
+        except Exception as error:
+            logger.exception("A request's on_output failed, so the request ends")
+            job.on_output = lambda output: None
+            self.end(job, "error", error)
+
+    def _start(self, choice: Choice, first: bool) -> None:
+        sequence = choice.start()
+        self._choices[sequence] = choice
+        self.scheduler.add(sequence, first)
+
+    def _retire(self, choice: Choice, healthy: bool) -> dict[str, Any] | None:
+        """Frees a finished choice, and returns its lease if it has one."""
+        job, lease = choice.job, None
+        self.num_finished += 1
+        if all(other.done or other is choice for other in job.choices):
+            del self._jobs[job]
+        if not choice.started or self._choices.pop(choice.sequence, None) is None:
+            return None
+        if healthy and job.request.export_kv and choice.index == 0:
+            lease = self.mover.export(job, choice.sequence)
+        self.mover.save(choice.sequence)
+        self.scheduler.remove(choice.sequence)
+        if self._speculator:
+            self._speculator.forget(choice)
+        return lease
+
+    def _start_load(self, sequence: TokenSequence) -> bool:
+        job = self._choices[sequence].job
+        return self.mover.load(job, sequence, self.scheduler.finish_load)

@@ -1,0 +1,23 @@
+import pytest
+
+from hloserve.hlo_tools.options import SessionOptions
+
+
+@pytest.fixture(scope="session")
+def roomy_session(tiny_bundle):
+    from hloserve.runtime import Session
+
+    with Session(tiny_bundle, SessionOptions(num_blocks=256, max_num_seqs=17)) as session:
+        yield session
+
+
+@pytest.fixture(scope="session")
+def tight_session(tiny_bundle):
+    """Too few blocks for a crowd, short chunks and one thread."""
+    from hloserve.runtime import Session
+
+    options = SessionOptions(
+        num_blocks=10, max_num_seqs=4, max_num_batched_tokens=13, max_tokens=5, threads=1
+    )
+    with Session(tiny_bundle, options) as session:
+        yield session
