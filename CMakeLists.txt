@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.18)
+project(hloserve LANGUAGES CXX)
+
+set(SANITIZE "" CACHE STRING "Sanitizers to build the kernels with, such as address,undefined")
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+find_package(Threads REQUIRED)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='')"
+  OUTPUT_VARIABLE jaxlib COMMAND_ERROR_IS_FATAL ANY)
+file(GLOB sources CONFIGURE_DEPENDS kernels/cpu/native/*.cc)
+
+# One library for each instruction set; kernels/cpu/library.py picks one at load.
+# kernels/cpu/BUILD has the same flags.
+function(add_kernels name)
+  add_library(${name} MODULE ${sources})
+  set_target_properties(${name} PROPERTIES PREFIX "_")
+  target_compile_features(${name} PRIVATE cxx_std_20)
+  target_include_directories(${name} SYSTEM PRIVATE "${jaxlib}/include")
+  # Contraction would let the compiler round one loop differently from its twin.
+  target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -fvisibility=hidden
+                         -Wall -Wno-psabi -Wno-maybe-uninitialized ${ARGN})
+  target_link_libraries(${name} PRIVATE Threads::Threads)
+  if(SANITIZE)
+    target_compile_options(${name} PRIVATE -O1 -g1 -fsanitize=${SANITIZE} -fno-sanitize-recover=all)
+    target_link_options(${name} PRIVATE -fsanitize=${SANITIZE})
+  endif()
+  install(TARGETS ${name} DESTINATION hloserve/kernels/cpu)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(baseline -msse4.2)
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+else()
+  add_kernels(baseline)
+endif()

@@ -1,0 +1,95 @@
+"""The files of a bundle, checked before anything reads them."""
+
+import json
+import mmap
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from hloserve.hlo_tools.contract import FORMAT_VERSION, MANIFEST_FILE, PROGRAM_FILES
+from hloserve.hlo_tools.errors import HloserveError
+from hloserve.hlo_tools.signature import DTYPES, TensorType
+
+_SAFETENSORS_DTYPES = {"BOOL": "i1", "F8_E4M3": "f8E4M3FN", "F8_E5M2": "f8E5M2"}
+
+
+def find_program(bundle: Path) -> Path:
+    """Checks the folder's links and format version, and returns its program."""
+    root = bundle.resolve()
+    if root.parent.name == "snapshots":  # the Hugging Face cache links to its repository's blobs
+        root = root.parent.parent
+    for path in bundle.iterdir():
+        if not path.resolve().is_relative_to(root):
+            raise HloserveError(f"{path} links to a file outside the bundle; copy the file in")
+    _check_manifest(bundle / MANIFEST_FILE)
+    found = [name for name in PROGRAM_FILES if (bundle / name).is_file()]
+    if len(found) != 1:
+        raise HloserveError(
+            f"{bundle} holds {' and '.join(found) or 'no program'}, but a bundle has exactly one of "
+            f"{', '.join(PROGRAM_FILES)}; `hloserve export` makes a bundle from a checkpoint"
+        )
+    return bundle / found[0]
+
+
+def _check_manifest(path: Path) -> None:
+    if not path.exists():
+        return
+    try:
+        version = json.loads(path.read_bytes())["format_version"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        version = None
+    if type(version) is not int or version < 1:
+        raise HloserveError(f'{path} must be JSON such as {{"format_version": {FORMAT_VERSION}}}')
+    if version > FORMAT_VERSION:
+        raise HloserveError(
+            f"{path.parent} has format version {version}, but this hloserve reads up to "
+            f"{FORMAT_VERSION}; upgrade hloserve"
+        )
+
+
+class WeightsFile(Mapping[str, np.ndarray]):
+    """A safetensors file. Each tensor is mapped on its own, so it leaves memory once dropped."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+                # The library has now checked the header, but does not tell where tensors lie.
+                self._header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                self._base = file.tell()
+        except FileNotFoundError as error:
+            raise HloserveError(f"{path} is missing; a bundle keeps its weights there") from error
+        except (safetensors.SafetensorError, OSError) as error:
+            raise HloserveError(
+                f"{path} is truncated or damaged ({error}); copy or export it again"
+            ) from error
+        self._header.pop("__metadata__", None)
+
+    def type(self, name: str) -> TensorType:
+        dtype, shape = self._header[name]["dtype"], self._header[name]["shape"]
+        return TensorType(
+            _SAFETENSORS_DTYPES.get(dtype, dtype.lower().replace("u", "ui")), tuple(shape)
+        )
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        type = self.type(name)
+        start, end = (self._base + offset for offset in self._header[name]["data_offsets"])
+        if start == end:
+            return np.empty(type.shape, DTYPES[type.dtype])
+        skip = start % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb") as file:
+            mapped = mmap.mmap(
+                file.fileno(), end - start + skip, access=mmap.ACCESS_READ, offset=start - skip
+            )
+        return np.frombuffer(mapped, DTYPES[type.dtype], offset=skip).reshape(type.shape)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._header
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._header)
+
+    def __len__(self) -> int:
+        return len(self._header)

@@ -1,0 +1,180 @@
+"""The MLIR adapter: the one place that uses JAX's unstable names for reading and editing modules."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from jax.extend import mlir as jax_mlir
+from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir.dialects import func, stablehlo
+from jax.interpreters.mlir import make_ir_context
+from jaxlib import _hlo
+
+from hloserve.hlo_tools.signature import DTYPES, TensorType
+
+# The bindings' own annotations are incomplete, so these name the kinds for the reader.
+Module = Any
+Operation = Any
+Value = Any
+ParseError = (ir.MLIRError, jax.errors.JaxRuntimeError, ValueError)
+
+__all__ = ["func", "ir", "stablehlo"]
+
+
+@contextmanager
+def context() -> Iterator[None]:
+    """Everything below needs this, and no module outlives it."""
+    with make_ir_context(), ir.Location.unknown():
+        yield
+
+
+def parse(text_or_bytecode: bytes) -> Module:
+    return ir.Module.parse(text_or_bytecode)
+
+
+def parse_portable(artifact: bytes) -> Module:
+    module = jax_mlir.deserialize_portable_artifact(artifact, ir.Context.current)
+    return parse(module) if isinstance(module, str) else module
+
+
+def parse_hlo_text(text: str) -> bytes:
+    return _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
+
+
+def convert_hlo(proto: bytes) -> Module:
+    return parse(jax_mlir.hlo_to_stablehlo(proto))
+
+
+def to_bytecode(module: Module) -> bytes:
+    output = io.BytesIO()
+    module.operation.write_bytecode(output)
+    return output.getvalue()
+
+
+def to_text(module: Module) -> str:
+    return module.operation.get_asm(large_elements_limit=256)
+
+
+def run_passes(module: Module, pipeline: str) -> None:
+    passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
+
+
+def refine(module: Module, types: Sequence[TensorType]) -> Module:
+    """Gives the entry's parameters static types, and everything else the shapes that follow."""
+    stablehlo.register_stablehlo_passes()
+    listed = ",".join(str(to_ir(type)) for type in types)
+    run_passes(module, f"stablehlo-refine-arguments{{types='{listed}'}}")
+    return parse(jax_mlir.refine_polymorphic_shapes(to_bytecode(module)))
+
+
+def to_ir(type: TensorType) -> Any:
+    return ir.RankedTensorType.get(type.shape, ir.Type.parse(type.dtype))
+
+
+def from_ir(type: Any) -> TensorType:
+    if not isinstance(type, ir.RankedTensorType):
+        return TensorType(str(type), ())
+    dims = tuple(size if size >= 0 else None for size in type.shape)
+    return TensorType(str(type.element_type), dims)
+
+
+def type_of(value: Value) -> TensorType:
+    return from_ir(value.type)
+
+
+def function(module: Module, name: str = "main") -> Any:
+    return ir.SymbolTable(module.operation)[name]
+
+
+def body(module: Module) -> list[Operation]:
+    """The entry's own ops, in order, without those nested in loops and branches."""
+    return [op.operation for op in function(module).entry_block]
+
+
+def walk(module: Module) -> list[Operation]:
+    found: list[Operation] = []
+
+    def visit(op: Operation) -> Any:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return found
+
+
+def producer(value: Value) -> Operation | None:
+    return None if isinstance(value.owner, ir.Block) else value.owner.operation
+
+
+def users(value: Value) -> list[Operation]:
+    return [use.owner.operation for use in value.uses]
+
+
+def attribute(op: Operation, name: str) -> Any:
+    """The Python value of a string, integer or symbol attribute, or None."""
+    return op.attributes[name].value if name in op.attributes else None
+
+
+def to_attribute(value: str | int | float) -> Any:
+    if isinstance(value, str):
+        return ir.StringAttr.get(value)
+    if isinstance(value, float):
+        return ir.FloatAttr.get_f32(value)
+    return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), int(value))
+
+
+def parameter_attributes(entry: Any) -> list[dict[str, Any]]:
+    if "arg_attrs" not in entry.attributes:
+        return [{} for _ in entry.arguments]
+    return [{item.name: item.attr for item in each} for each in entry.attributes["arg_attrs"]]
+
+
+def update_signature(entry: Any, attributes: Sequence[Mapping[str, Any]]) -> None:
+    """Makes a function's type follow its edited arguments and return."""
+    results = [value.type for value in list(entry.entry_block)[-1].operands]
+    type = ir.FunctionType.get([argument.type for argument in entry.arguments], results)
+    entry.attributes["function_type"] = ir.TypeAttr.get(type)
+    entry.arg_attrs = [ir.DictAttr.get(dict(each)) for each in attributes]
+
+
+def replace(op: Operation, values: Sequence[Value]) -> None:
+    for result, value in zip(op.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    op.erase()
+
+
+def reshape(value: Value, shape: Sequence[int]) -> Value:
+    type = TensorType(type_of(value).dtype, tuple(shape))
+    return value if type == type_of(value) else stablehlo.reshape(to_ir(type), value)
+
+
+def convert(value: Value, dtype: str) -> Value:
+    type = TensorType(dtype, type_of(value).dims)
+    return value if type == type_of(value) else stablehlo.convert(to_ir(type), value)
+
+
+def transpose(value: Value, axes: Sequence[int]) -> Value:
+    is_identity = list(axes) == sorted(axes)
+    return (
+        value if is_identity else stablehlo.transpose(value, ir.DenseI64ArrayAttr.get(list(axes)))
+    )
+
+
+def add_function(
+    module: Module, name: str, run: Callable[..., Any], types: Sequence[TensorType], platform: str
+) -> Any:
+    """Traces a JAX function into the module, under a name that starts with `name`."""
+    shapes = [jax.ShapeDtypeStruct(type.shape, DTYPES[type.dtype]) for type in types]
+    traced = jax.jit(run, keep_unused=True).trace(*shapes)
+    other = parse(traced.lower(lowering_platforms=(platform,)).as_text().encode())
+    prefix = f"{name}.{len(module.body.operations)}"
+    for op in list(other.body):
+        old = attribute(op, "sym_name")
+        ir.SymbolTable.replace_all_symbol_uses(old, f"{prefix}.{old}", other.operation)
+        ir.SymbolTable.set_symbol_name(op, f"{prefix}.{old}")
+        op.attributes["sym_visibility"] = to_attribute("private")
+    for op in list(other.body):
+        module.body.append(op)
+    return function(module, f"{prefix}.main")

@@ -1,0 +1,216 @@
+"""Finds what each parameter of a program is for, or every way in which it breaks the contract."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hloserve.hlo_tools.bundle import WeightsFile
+from hloserve.hlo_tools.contract import Role
+from hloserve.hlo_tools.signature import DTYPES, FLOATS, Parameter, Signature, TensorType
+
+ROLE_TYPES = {
+    Role.INPUT_IDS: "i32[T]",
+    Role.INPUT_POSITIONS: "i32[T]",
+    Role.QUERY_START_LOC: "i32[R+1]",
+    Role.SEQ_LENS: "i32[R]",
+    Role.BLOCK_TABLES: "i32[R,P] or i32[R*P]",
+    Role.REQUEST_DISTRIBUTION: "i32[3]",
+    Role.LOGITS_INDICES: "i32[L]",
+}
+# For each role but block_tables, the size that its length gives, and by how much it exceeds it.
+_LENGTHS = {
+    Role.INPUT_IDS: ("T", 0),
+    Role.INPUT_POSITIONS: ("T", 0),
+    Role.QUERY_START_LOC: ("R", 1),
+    Role.SEQ_LENS: ("R", 0),
+    Role.REQUEST_DISTRIBUTION: ("3", 0),
+    Role.LOGITS_INDICES: ("L", 0),
+}
+_MAX_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Scan:
+    roles: Mapping[Role, Parameter]
+    kv_caches: tuple[Parameter, ...]
+    weights: tuple[Parameter, ...]
+    logits_output: int | None
+    sizes: Mapping[str, int]  # those of T, R, P and L that the program fixes
+    violations: tuple[str, ...]
+
+
+def scan(signature: Signature, weights_file: WeightsFile | None = None) -> Scan:
+    kv_caches = tuple(p for p in signature.parameters if p.aliased_output is not None)
+    others = [p for p in signature.parameters if p.aliased_output is None]
+    violations: list[str] = []
+    sizes = {"3": 3}
+    logits_output = _find_logits(signature, kv_caches, sizes, violations)
+    _check_kv_caches(kv_caches, violations)
+    roles, disputed = _resolve_roles(others, weights_file or {}, sizes, violations)
+    taken = {p.index for p in (*roles.values(), *disputed)}
+    weights = tuple(p for p in others if p.index not in taken)
+    _check_weights(weights, weights_file, violations)
+    del sizes["3"]
+    return Scan(roles, kv_caches, weights, logits_output, sizes, tuple(violations))
+
+
+def last_component(name: str) -> str:
+    """`seq_lens`, for `metadata['seq_lens']` and `metadata.seq_lens`."""
+    for quote in "'\"":
+        if name.endswith(f"{quote}]"):
+            return name[:-2].rpartition(f"[{quote}")[2]
+    return name.rpartition(".")[2]
+
+
+def _implied_sizes(role: Role, type: TensorType, known: Mapping[str, int]) -> dict[str, int] | None:
+    """What `type` says of the sizes if it plays `role`, or None if it cannot."""
+    implied: dict[str, int | None]
+    match type.dims:
+        case (rows, pages) if role is Role.BLOCK_TABLES:
+            implied = {"R": rows, "P": pages}
+        case (length,) if role is Role.BLOCK_TABLES:
+            if length is not None and (length == 0 or length % known.get("R", 1)):
+                return None
+            implied = {"P": length // known["R"] if length and "R" in known else None}
+        case (length,):
+            name, excess = _LENGTHS[role]
+            implied = {name: None if length is None else length - excess}
+        case _:
+            return None
+    fixed = {name: size for name, size in implied.items() if size is not None}
+    agrees = all(size > 0 and known.get(name, size) == size for name, size in fixed.items())
+    return fixed if type.dtype == "i32" and agrees else None
+
+
+def _resolve_roles(
+    parameters: list[Parameter],
+    stored: Mapping[str, object],
+    sizes: dict[str, int],
+    violations: list[str],
+) -> tuple[dict[Role, Parameter], list[Parameter]]:
+    """Returns the roles, and the parameters that a violation already covers."""
+    roles, unnamed, disputed = {}, [], []
+    for role in Role:
+        named = [p for p in parameters if last_component(p.name or "") == role]
+        if not named:
+            unnamed.append(role)
+        elif len(named) > 1:
+            violations.append(
+                f"{role} is ambiguous: {_list(named)} have its name; rename all but one"
+            )
+        elif (implied := _implied_sizes(role, named[0].type, sizes)) is None:
+            violations.append(f"{named[0]} must be {_expected(role, sizes)}; change its type")
+        else:
+            roles[role] = named[0]
+            sizes |= implied
+        disputed += named
+
+    free = [
+        p
+        for p in parameters
+        if p.type.dtype == "i32" and p not in disputed and p.name not in stored
+    ]
+
+    def candidates(role: Role) -> list[Parameter]:
+        return [p for p in free if _implied_sizes(role, p.type, sizes) is not None]
+
+    # Each certain role fixes a size or takes a candidate away, which may make another certain.
+    while certain := next((role for role in unnamed if len(candidates(role)) == 1), None):
+        (roles[certain],) = candidates(certain)
+        unnamed.remove(certain)
+        free.remove(roles[certain])
+        for role, parameter in roles.items():  # a flat table gives P only once R is known
+            if (implied := _implied_sizes(role, parameter.type, sizes)) is None:
+                violations.append(f"{parameter} must be {_expected(role, sizes)}; change its type")
+            sizes |= implied or {}
+    for role in unnamed:
+        if found := candidates(role):
+            violations.append(f"{role} is ambiguous: it could be {_list(found)}; name one {role}")
+        else:
+            violations.append(
+                f"{role} is missing: no parameter has that name or can be {_expected(role, sizes)}; "
+                "add it, and pass keep_unused=True to jax.jit"
+            )
+        disputed += found
+    return roles, disputed
+
+
+def _find_logits(
+    signature: Signature,
+    kv_caches: tuple[Parameter, ...],
+    sizes: dict[str, int],
+    violations: list[str],
+) -> int | None:
+    aliased = {p.aliased_output for p in kv_caches}
+    free = [index for index in range(len(signature.results)) if index not in aliased]
+    if len(free) != 1:
+        violations.append(
+            f"{len(free)} outputs alias no parameter, but exactly one must: the logits; return "
+            "only the logits and the KV buffers, and donate those with donate_argnums"
+        )
+        return None
+    type = signature.results[free[0]]
+    if type.dtype not in FLOATS or len(type.dims) != 2 or not type.dims[1]:
+        violations.append(f"the logits are {type}; return floats of shape [L, vocab]")
+    elif type.dims[0] is not None:
+        sizes["L"] = type.dims[0]
+    return free[0]
+
+
+def _check_kv_caches(kv_caches: tuple[Parameter, ...], violations: list[str]) -> None:
+    if not kv_caches:
+        violations.append(
+            "no parameter aliases an output, so there are no KV buffers; donate them with "
+            "donate_argnums, and return each with its shape and dtype unchanged"
+        )
+    for p in kv_caches:
+        if (
+            p.type.dtype not in DTYPES
+            or not p.type.dims
+            or not all(p.type.dims[1:])
+            or 0 in p.type.dims
+        ):
+            violations.append(
+                f"the KV buffer {p} must be [num_blocks, block_size, …] or flat, of 32 bits or "
+                "fewer, with only its first axis symbolic; change its type"
+            )
+    shaped = [p for p in kv_caches if len(p.type.dims) > 1]
+    if differing := [p for p in shaped if p.type.dims[:2] != shaped[0].type.dims[:2]]:
+        violations.append(
+            f"the KV buffers {shaped[0]} and {_list(differing)} differ in num_blocks or "
+            "block_size; give all the same first two axes"
+        )
+
+
+def _check_weights(
+    weights: tuple[Parameter, ...], file: WeightsFile | None, violations: list[str]
+) -> None:
+    faults: dict[str, list[Parameter]] = {}
+    for p in weights:
+        if p.type.dtype not in DTYPES or None in p.type.dims:
+            fault = "must be a static tensor of 32 bits or fewer; change its type"
+        elif p.name is None:
+            fault = "has no name; save the program with as_text(debug_info=True)"
+        elif file is not None and p.name not in file:
+            fault = f"is not in {file.path.name}; save each under exactly its parameter's name"
+        elif file is not None and file.type(p.name) != p.type:
+            fault = (
+                f"is {file.type(p.name)} in {file.path.name}; save the tensor it was traced with"
+            )
+        else:
+            continue
+        faults.setdefault(fault, []).append(p)
+    violations += [f"the weight {_list(found)} {fault}" for fault, found in faults.items()]
+
+
+def _expected(role: Role, sizes: Mapping[str, int]) -> str:
+    known = [
+        f"{name} = {size}"
+        for name, size in sizes.items()
+        if name in ROLE_TYPES[role] and name != "3"
+    ]
+    return ROLE_TYPES[role] + (f" with {' and '.join(known)}" if known else "")
+
+
+def _list(parameters: list[Parameter]) -> str:
+    rest = len(parameters) - _MAX_LISTED
+    return ", ".join(map(str, parameters[:_MAX_LISTED])) + (f" and {rest} more" if rest > 0 else "")

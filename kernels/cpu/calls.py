@@ -1,0 +1,92 @@
+"""Kernel calls as the CPU passes see them, before their weights are packed.
+
+Until then a call is a custom call whose settings are JSON, and which names its weights there
+instead of taking them as operands. Its first operand says how many rows are real.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hloserve.hlo_tools import mlir
+from hloserve.hlo_tools.contract import Op
+from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
+from hloserve.hlo_tools.signature import TensorType
+
+_PREFIX = "hloserve."
+ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}  # as in native/rowwise.h
+DEFAULTS: Mapping[Op, Mapping[str, Any]] = {
+    Op.LINEAR: {"bias": None, "norm": None, "epsilon": 0.0, "activation": None},
+    Op.EMBEDDING: {"clamp": False},
+    Op.PAGED_ATTENTION: {"q_norm": None, "k_norm": None, "epsilon": 0.0}
+    | {"q_offset": 0, "k_offset": 0, "v_offset": 0},
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    op: Operation
+    kernel: Op
+    settings: Mapping[str, Any]
+
+    @property
+    def row_ends(self) -> Value:
+        return self.op.operands[0]
+
+    @property
+    def operands(self) -> list[Value]:
+        return list(self.op.operands)[1:]
+
+    def update(self, operands: Sequence[Value] | None = None, **settings: Any) -> "Call":
+        """Puts a changed call in this one's place."""
+        operands = self.operands if operands is None else operands
+        types = [mlir.type_of(result) for result in self.op.results]
+        call = emit(
+            self.op, self.kernel, self.row_ends, operands, types, {**self.settings, **settings}
+        )
+        mlir.replace(self.op, call.op.results)
+        return call
+
+
+def emit(
+    before: Operation,
+    kernel: Op,
+    row_ends: Value,
+    operands: Sequence[Value],
+    results: Sequence[TensorType],
+    settings: Mapping[str, Any],
+) -> Call:
+    settings = {**DEFAULTS.get(kernel, {}), **settings}
+    with ir.InsertionPoint(before):
+        op = stablehlo.CustomCallOp(
+            [mlir.to_ir(type) for type in results],
+            [row_ends, *operands],
+            _PREFIX + kernel,
+            backend_config=mlir.to_attribute(json.dumps(settings)),
+        )
+    return Call(op.operation, kernel, settings)
+
+
+def as_call(op: Operation | None, kernel: Op | None = None) -> Call | None:
+    if op is None or op.name != "stablehlo.custom_call":
+        return None
+    target = mlir.attribute(op, "call_target_name")
+    if not target.startswith(_PREFIX) or (kernel and target != _PREFIX + kernel):
+        return None
+    return Call(
+        op, Op(target.removeprefix(_PREFIX)), json.loads(mlir.attribute(op, "backend_config"))
+    )
+
+
+def calls(module: mlir.Module, kernel: Op | None = None) -> Iterator[Call]:
+    """The calls in order. A pass may remove the one that it was handed, and those before it."""
+    return filter(None, (as_call(op, kernel) for op in mlir.body(module)))
+
+
+def all_rows(before: Operation, count: int) -> Value:
+    """A `row_ends` for a call whose real rows are not known."""
+    with ir.InsertionPoint(before):
+        return stablehlo.constant(ir.DenseElementsAttr.get(np.array([count], np.int32)))

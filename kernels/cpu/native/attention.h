@@ -1,0 +1,35 @@
+// Ragged paged attention, with this step's keys and values written in place.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace hloserve {
+
+// Queries, keys or values: the heads of token t start at `data + t * stride`.
+struct Heads {
+  const float* data;
+  int64_t stride;
+  const float* norm = nullptr;  // an RMS norm's weight, applied to each head
+};
+
+// A block holds, for each KV head, its keys as [block_size / 16][head_dim][16] and then its values
+// as [block_size][head_dim], in f16. So lanes are positions for scores and features for outputs,
+// and no sum runs across lanes except the softmax's, whose lanes are absolute positions.
+struct Attention {
+  Heads q, k, v;
+  const float* rotary;  // [tokens][head_dim], applied to q and k after their norms; may be null
+  float epsilon, scale;
+  float* out;
+  int64_t tokens, heads, kv_heads, head_dim, window;
+  uint16_t* pool;
+  int64_t num_blocks, block_size;
+  std::span<const int32_t> query_starts, seq_lens, block_tables;
+  int64_t num_requests;
+  int threads;
+};
+
+// Checks every length and block id first, and throws before it touches the pool.
+void Run(const Attention& op);
+
+}  // namespace hloserve

@@ -1,0 +1,161 @@
+// Readers of panels. Each walks one panel a group of inputs at a time: `Read(use)` calls
+// `use(i, left, right)` with the panel's two vectors of weights for each part i of the group.
+#pragma once
+
+#include <array>
+
+#include "weights.h"
+
+namespace hloserve {
+
+constexpr int kFloatGroup = 4;  // a part is one input, and weights are Floats
+constexpr int kQuantGroup = 64;  // a part is four inputs, and weights are Bytes that share a scale
+
+template <int kGroupInputs, int kGroupVectors>
+struct Reader {
+  static constexpr int kGroup = kGroupInputs, kGroupBytes = kGroupVectors * kVectorBytes;
+  static constexpr bool kQuantized = kGroupInputs == kQuantGroup;
+  const uint8_t* data;
+
+  HLOSERVE_INLINE void Open(const uint8_t* panel) { data = panel; }
+  template <class T>
+  HLOSERVE_INLINE T At(int index) const {
+    return Load<T>(data + index * sizeof(T));
+  }
+};
+
+struct F32Reader : Reader<kFloatGroup, 8> {
+  HLOSERVE_INLINE void Read(auto&& use) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) use(i, At<Floats>(2 * i), At<Floats>(2 * i + 1));
+    data += kGroupBytes;
+  }
+};
+
+struct F16Reader : Reader<kFloatGroup, 4> {
+  HLOSERVE_INLINE void Read(auto&& use) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) use(i, Widen(At<Halves>(2 * i)), Widen(At<Halves>(2 * i + 1)));
+    data += kGroupBytes;
+  }
+};
+
+struct Bf16Reader : Reader<kFloatGroup, 4> {
+  HLOSERVE_INLINE void Read(auto&& use) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) use(i, LowBf16(At<Words>(i)), HighBf16(At<Words>(i)));
+    data += kGroupBytes;
+  }
+};
+
+// bf16 in 12 bits, exactly. A weight keeps its low byte; its high byte (the sign and most of the
+// exponent) is one of the panel's 16 most common, or else is listed as an escape.
+//   panel  the table, the size of the escapes, the escapes (one more ends them), the groups
+//   group  two vectors of low bytes, then one of table indices for both
+struct Escape {
+  uint32_t group;
+  uint8_t half, lane, high_byte, unused;
+};
+
+struct LosslessReader : Reader<kFloatGroup, 3> {
+  static constexpr int kEscapesAt = kVectorBytes + sizeof(int64_t);
+  Bytes table;
+  const Escape* escape;
+  uint32_t group;
+
+  HLOSERVE_INLINE void Open(const uint8_t* panel) {
+    table = Load<Bytes>(panel);
+    data = panel + Load<int64_t>(panel + kVectorBytes);
+    escape = reinterpret_cast<const Escape*>(panel + kEscapesAt);
+    group = 0;
+  }
+
+  HLOSERVE_INLINE void Read(auto&& use) {
+    Bytes first = Lookup(table, LowNibbles(At<Bytes>(2)));
+    Bytes second = Lookup(table, HighNibbles(At<Bytes>(2)));
+    for (; __builtin_expect(escape->group == group, 0); ++escape) {
+      Bytes lanes = Iota<Bytes, kVectorBytes>(), value = Bytes{} + escape->high_byte;
+      uint8_t lane = escape->lane + escape->half * kVectorBytes;
+      first = lanes == lane ? value : first;
+      second = lanes + kVectorBytes == lane ? value : second;
+    }
+    auto split = [&](int i, Words pairs) __attribute__((always_inline)) {
+      use(i, LowBf16(pairs), HighBf16(pairs));
+    };
+    split(0, ZipLow(At<Bytes>(0), first));
+    split(1, ZipHigh(At<Bytes>(0), first));
+    split(2, ZipLow(At<Bytes>(1), second));
+    split(3, ZipHigh(At<Bytes>(1), second));
+    data += kGroupBytes;
+    ++group;
+  }
+};
+
+// A quantised group starts with a vector of bf16 scales, two a lane.
+struct Int8Reader : Reader<kQuantGroup, 33> {
+  HLOSERVE_INLINE void Read(auto&& use) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 16; ++i) use(i, At<Bytes>(1 + 2 * i), At<Bytes>(2 + 2 * i));
+    data += kGroupBytes;
+  }
+};
+
+// Lloyd's algorithm on groups of 64 normal values, each scaled so that its largest is near -127.
+constexpr std::array<int8_t, 16> kInt4Levels = {-127, -97, -76, -59, -44, -31, -19, -8,
+                                                4,    15,  27,  39,  53,  68,  86,  109};
+
+struct Int4Reader : Reader<kQuantGroup, 17> {
+  HLOSERVE_INLINE void Read(auto&& use) {
+    static constexpr auto kTable = [] {
+      std::array<uint8_t, kVectorBytes> table;
+      for (int i = 0; i < kVectorBytes; ++i) table[i] = kInt4Levels[i % 16] + kWeightOffset;
+      return table;
+    }();
+    Bytes table = Load<Bytes>(kTable.data());
+#pragma GCC unroll 4
+    for (int i = 0; i < 16; ++i) {
+      Bytes both = At<Bytes>(1 + i);
+      use(i, Lookup(table, LowNibbles(both)), Lookup(table, HighNibbles(both)));
+    }
+    data += kGroupBytes;
+  }
+};
+
+// Calls `run.operator()<R>()` with the codec's reader.
+HLOSERVE_INLINE void WithReader(Codec codec, auto&& run) {
+  switch (codec) {
+    case Codec::kF32: return run.template operator()<F32Reader>();
+    case Codec::kF16: return run.template operator()<F16Reader>();
+    case Codec::kBf16: return run.template operator()<Bf16Reader>();
+    case Codec::kLossless: return run.template operator()<LosslessReader>();
+    case Codec::kInt8: return run.template operator()<Int8Reader>();
+    case Codec::kInt4: return run.template operator()<Int4Reader>();
+    default: throw std::invalid_argument("a packed weight has an unknown codec");
+  }
+}
+
+// The orthonormal Hadamard transform of one group, which is its own inverse. Turning weights and
+// activations alike keeps their dot product, and spreads outliers before they are rounded.
+HLOSERVE_INLINE void Hadamard(float* values) {
+  constexpr int kCount = kQuantGroup / kLanes;
+  Floats v[kCount];
+  for (int i = 0; i < kCount; ++i) {
+    v[i] = Load(values + i * kLanes) * 0.125f;
+#pragma GCC unroll 4
+    for (int step = 1; step < kLanes; step *= 2) {
+      Floats other = __builtin_shuffle(v[i], Iota<Ints>() ^ step);
+      v[i] = (Iota<Ints>() & step) == 0 ? other + v[i] : other - v[i];
+    }
+  }
+  for (int step = 1; step < kCount; step *= 2) {
+    for (int i = 0; i < kCount; ++i) {
+      if (i & step) continue;
+      Floats sum = v[i] + v[i + step];
+      v[i + step] = v[i] - v[i + step];
+      v[i] = sum;
+    }
+  }
+  std::memcpy(values, v, sizeof v);
+}
+
+}  // namespace hloserve

@@ -1,0 +1,45 @@
+// The kernels that read a packed matrix.
+#pragma once
+
+#include "rowwise.h"
+#include "weights.h"
+
+namespace hloserve {
+
+// out = residual + activation(rms_norm(x) @ matrix.T + bias), where each extra is optional. With
+// an activation, a panel holds kLanes gates and then their kLanes values, and so does the bias.
+struct Linear {
+  const Matrix& matrix;
+  const float* x;
+  float* out;
+  int64_t rows, width;  // of `out`
+  int threads;
+  const float* norm = nullptr;
+  float epsilon = 0;
+  const float* bias = nullptr;
+  Activation activation = Activation::kNone;
+  const float* residual = nullptr;
+};
+void Run(const Linear& op);
+
+// Writes the weights of one output: an embedding, from the matrix that a tied head multiplies by.
+void ReadOutput(const Matrix& matrix, int64_t output, float* out);
+
+// Expert e's gated matrix is weight `first + 2 * e`, and its down matrix is the next one.
+struct Experts {
+  Weights weights;
+  int64_t first;
+  const float *x, *router_logits;
+  float* out;
+  int64_t rows, width, num_experts, expert_width, top_k;
+  bool normalize;
+  int threads;
+};
+void Run(const Experts& op);
+
+// How many outputs the matrix of a linear has, if its result is `width` wide.
+inline int64_t MatrixOutputs(Activation activation, int64_t width) {
+  return activation == Activation::kNone ? width : 2 * RoundUp(width, kLanes);
+}
+
+}  // namespace hloserve

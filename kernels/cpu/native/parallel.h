@@ -1,0 +1,48 @@
+// Loops that run on several threads, and the memory that each thread works in.
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+namespace hloserve {
+
+constexpr int kMaxThreads = 512;
+
+void RunParallel(int threads, int64_t count, void (*run)(const void*, int64_t), const void* closure);
+
+// Calls `body(i)` for each i below `count`, and returns when all have ended. Thread t starts on the
+// t-th of `threads` equal runs of indices, in order, and then helps the others. `body` must not
+// throw. Subnormals are flushed on every thread, so which one runs an index never shows.
+template <class Body>
+void ParallelFor(int threads, int64_t count, const Body& body) {
+  auto run = [](const void* closure, int64_t i) { (*static_cast<const Body*>(closure))(i); };
+  RunParallel(threads, count, run, &body);
+}
+
+// Waking threads costs about as much as touching this many values.
+inline int ThreadsFor(int threads, int64_t values) { return values < 16384 ? 1 : threads; }
+
+// Aligned, uninitialised memory that only grows. Declare it thread_local.
+class Scratch {
+ public:
+  template <class T>
+  T* Get(size_t count) {
+    if (count * sizeof(T) > size_) {
+      size_ = count * sizeof(T) * 5 / 4;
+      memory_.reset(::operator new(size_, kAlignment));
+    }
+    return static_cast<T*>(memory_.get());
+  }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(void* memory) const { ::operator delete(memory, kAlignment); }
+  };
+  std::unique_ptr<void, Free> memory_;
+  size_t size_ = 0;
+};
+
+}  // namespace hloserve

@@ -1,0 +1,44 @@
+// Arithmetic on one row, shared by the kernels that stand alone and those that fold it in.
+#pragma once
+
+#include <cmath>
+
+#include "simd.h"
+
+namespace hloserve {
+
+enum class Activation : int64_t { kNone, kSilu, kGeluTanh };
+
+// Both activations are x * sigmoid(f(x)).
+HLOSERVE_INLINE Floats Gate(Activation activation, Floats gate, Floats up) {
+  Floats logit = gate;
+  if (activation == Activation::kGeluTanh) logit = (gate + 0.044715f * gate * gate * gate) * 1.5957691f;
+  return gate / (1.f + Exp(-logit)) * up;
+}
+
+// Copies `x` if there is no weight.
+inline void RmsNorm(const float* x, const float* weight, float epsilon, int64_t size, float* out) {
+  if (weight == nullptr) return void(std::memcpy(out, x, size * sizeof(float)));
+  Floats squares = {};
+  for (int64_t i = 0; i < size; i += kLanes) {
+    Floats v = LoadUpTo(x + i, size - i);
+    squares = Fma(v, v, squares);
+  }
+  float scale = 1.f / std::sqrt(Sum(squares) / size + epsilon);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    StoreUpTo(LoadUpTo(x + i, size - i) * scale * LoadUpTo(weight + i, size - i), out + i, size - i);
+  }
+}
+
+// `table` is the cosines and then the sines, `size / 2` of each. `out` may be `x`.
+inline void Rotate(const float* x, const float* table, int64_t size, float* out) {
+  for (int64_t i = 0, half = size / 2; i < half; i += kLanes) {
+    int64_t left = half - i;
+    Floats a = LoadUpTo(x + i, left), b = LoadUpTo(x + half + i, left);
+    Floats cos = LoadUpTo(table + i, left), sin = LoadUpTo(table + half + i, left);
+    StoreUpTo(a * cos - b * sin, out + i, left);
+    StoreUpTo(b * cos + a * sin, out + half + i, left);
+  }
+}
+
+}  // namespace hloserve

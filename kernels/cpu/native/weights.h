@@ -1,0 +1,80 @@
+// The packed weights: one buffer that holds every matrix and vector, in the order of their use.
+//
+//   buffer  a count, each entry's offset (64-bit numbers), then the entries
+//   entry   a Matrix, each panel's offset from it and one past the last, then the panels
+//   panel   kPanel outputs over all inputs, in the form that its codec reads (codecs.h)
+//
+// Lanes are outputs, so every sum runs over the inputs in one order, whatever the batch.
+#pragma once
+
+#include <span>
+#include <stdexcept>
+
+#include "simd.h"
+
+namespace hloserve {
+
+constexpr int kPanel = 2 * kLanes;
+constexpr int kDepthMultiple = 64;  // inputs are padded with zeros to a multiple of this
+
+enum class Codec : int64_t { kVector, kF32, kF16, kBf16, kLossless, kInt8, kInt4 };
+
+inline void Require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+struct alignas(kCacheLine) Matrix {
+  Codec codec;  // a kVector has no panels: `inputs` floats follow
+  int64_t outputs, inputs;
+
+  int64_t depth() const { return RoundUp(inputs, kDepthMultiple); }
+  int64_t num_panels() const { return CeilDiv(outputs, kPanel); }
+  const int64_t* offsets() const { return reinterpret_cast<const int64_t*>(this + 1); }
+  const uint8_t* panel(int64_t i) const {
+    return reinterpret_cast<const uint8_t*>(this) + offsets()[i];
+  }
+};
+
+class Weights {
+ public:
+  explicit Weights(std::span<const uint8_t> bytes) : bytes_(bytes) {}
+
+  const Matrix& matrix(int64_t index, int64_t inputs) const {
+    const Matrix& m = Entry(index, inputs);
+    Require(m.codec != Codec::kVector && Holds(m.offsets(), 8 * (m.num_panels() + 1)) &&
+                Holds(&m, m.offsets()[m.num_panels()]),
+            "a packed weight is not a whole matrix");
+    return m;
+  }
+
+  // Null for a negative index, which stands for none.
+  const float* vector(int64_t index, int64_t size) const {
+    if (index < 0) return nullptr;
+    const Matrix& m = Entry(index, size);
+    Require(m.codec == Codec::kVector && Holds(&m + 1, 4 * size),
+            "a packed weight is not a whole vector");
+    return reinterpret_cast<const float*>(&m + 1);
+  }
+
+ private:
+  bool Holds(const void* start, uint64_t size) const {
+    return size <= uint64_t(bytes_.data() + bytes_.size() - static_cast<const uint8_t*>(start));
+  }
+
+  const Matrix& Entry(uint64_t index, int64_t inputs) const {
+    Require(index < bytes_.size() / 8 && index + 1 < bytes_.size() / 8 &&
+                index < Load<uint64_t>(bytes_.data()),
+            "there is no such packed weight");
+    uint64_t offset = Load<uint64_t>(&bytes_[8 * (index + 1)]);
+    Require(offset % kCacheLine == 0 && offset < bytes_.size() &&
+                Holds(&bytes_[offset], sizeof(Matrix)),
+            "a packed weight lies outside its buffer");
+    auto& m = *reinterpret_cast<const Matrix*>(&bytes_[offset]);
+    Require(m.inputs == inputs, "a packed weight's shape does not match its operand");
+    return m;
+  }
+
+  std::span<const uint8_t> bytes_;
+};
+
+}  // namespace hloserve

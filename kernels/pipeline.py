@@ -1,0 +1,89 @@
+"""Which passes run, in which order, for a platform and the user's options."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from hloserve.hlo_tools.contract import Op
+from hloserve.hlo_tools.errors import HloserveError
+from hloserve.hlo_tools.options import SessionOptions
+from hloserve.hlo_tools.passes.kv_bits import store_kv_as_bits
+from hloserve.hlo_tools.passes.pipeline import Outcome, Pass, Rewritten
+from hloserve.hlo_tools.passes.specialize import specialize_shapes
+from hloserve.hlo_tools.signature import TensorType
+from hloserve.kernels.cpu import fuse
+from hloserve.kernels.cpu.library import Library, best_library
+from hloserve.kernels.cpu.lower import EXACT, lower_to_kernels
+from hloserve.kernels.cpu.pack import compress_weights, pack_weights, quantize_weights
+from hloserve.kernels.cpu.recognize import recognize_ops
+
+KERNEL_PASS = "lower_to_kernels"  # turning it off also turns off the passes that follow it
+_REQUIRED = ("specialize_shapes", "shard", "quantize_weights", "pack_weights")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the passes achieved, as far as a user cares."""
+
+    same_bits: bool  # also means that padding costs nothing
+    has_attention_kernel: bool
+    flops_per_token: int  # in the matmul kernels
+    warnings: Sequence[str]
+
+
+def judge(rewritten: Rewritten) -> Verdict:
+    outcomes = rewritten.outcomes
+    lowered = outcomes.get(KERNEL_PASS, Outcome())
+    warnings = [
+        f"{count} marked ops run on their slow reference: {why}"
+        for why, count in lowered.left.items()
+    ]
+    if KERNEL_PASS not in outcomes:
+        warnings.append(f"{KERNEL_PASS} is disabled, so every op runs on its slow reference")
+    elif EXACT not in lowered.changes and "pack_weights" in outcomes:
+        warnings.append(
+            "some ops run as plain XLA, which is slower, and whose results can vary with the "
+            "batch in their last bits; `hloserve inspect` lists them"
+        )
+    return Verdict(
+        same_bits=EXACT in lowered.changes,
+        has_attention_kernel=f"{Op.PAGED_ATTENTION} kernels" in lowered.changes
+        and not lowered.left,
+        flops_per_token=sum(outcome.flops_per_token for outcome in outcomes.values()),
+        warnings=warnings,
+    )
+
+
+def build_pipeline(
+    options: SessionOptions, types: Sequence[TensorType], library: Library | None = None
+) -> list[Pass]:
+    """`options` has its platform and threads resolved; `types` are the static parameter types."""
+    passes = [Pass("specialize_shapes", partial(specialize_shapes, types=types))]
+    passes += _cpu_passes(options, library or best_library())
+
+    optional = [step.name for step in passes if step.name not in _REQUIRED]
+    if unknown := [name for name in options.disable_passes if name not in optional]:
+        raise HloserveError(
+            f"disable_passes names {unknown[0]!r}; choose from {', '.join(optional)}"
+        )
+    if KERNEL_PASS in options.disable_passes:
+        if options.quantization:
+            raise HloserveError(f"quantization needs the kernels; do not disable {KERNEL_PASS}")
+        del passes[[step.name for step in passes].index(KERNEL_PASS) :]
+    return [step for step in passes if step.name not in options.disable_passes]
+
+
+def _cpu_passes(options: SessionOptions, library: Library) -> list[Pass]:
+    rewrites = [store_kv_as_bits, lower_to_kernels, recognize_ops]
+    rewrites += [fuse.fuse_gating, fuse.fuse_rotary, fuse.fuse_qkv]
+    rewrites += [fuse.fold_norms, fuse.fold_residuals, compress_weights]
+    passes = [Pass(rewrite.__name__, rewrite) for rewrite in rewrites]
+    if options.quantization:
+        passes.append(
+            Pass("quantize_weights", partial(quantize_weights, quantization=options.quantization))
+        )
+    assert options.threads is not None
+    return [
+        *passes,
+        Pass("pack_weights", partial(pack_weights, library=library, threads=options.threads)),
+    ]
