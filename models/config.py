@@ -18,7 +18,7 @@ ARCHITECTURES = {
 }
 
 # Fields that change the result, each with the value at which it does nothing.
-_UNIMPLEMENTED = {
+_UNIMPLEMENTED: dict[str, Any] = {
     "add_cross_attention": False,
     "attention_chunk_size": None,
     "attention_multiplier": None,
@@ -39,7 +39,7 @@ _UNIMPLEMENTED = {
     "shared_expert_intermediate_size": 0,
     "use_mrope": False,
 }
-_UNIMPLEMENTED_IN = {
+_UNIMPLEMENTED_IN: dict[str, dict[str, Any]] = {
     "llama": {"sliding_window": None, "use_sliding_window": False},
     "qwen2": {"mlp_bias": False},
     "qwen3": {"mlp_bias": False},

@@ -1,12 +1,16 @@
 """What each marked op computes, in plain JAX. Kernels are tested against these."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-ACTIVATIONS = {"silu": jax.nn.silu, "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True)}
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
 QUERY_TILE = 16  # attention works on this many queries of one request at once,
 KEY_TILE = 128  # and on about this many stored positions
 

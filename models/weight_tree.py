@@ -25,4 +25,4 @@ class WeightTree:
             self._names.append(name)
 
     def with_leaves(self, leaves: dict[str, Any]) -> Any:
-        return self._structure.unflatten([leaves[name] for name in self._names])
+        return jax.tree.unflatten(self._structure, [leaves[name] for name in self._names])

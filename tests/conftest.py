@@ -1,5 +1,6 @@
 """Fixtures for all folders. No test may change the files of a session-wide one."""
 
+import os
 import sys
 
 import pytest
@@ -11,6 +12,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # The repository's root is on the path, and transformers would take kernels/ for its own plug-in.
 sys.modules["kernels"] = None
+os.environ["USE_HUB_KERNELS"] = "0"
 
 
 @pytest.fixture(scope="session", autouse=True)
