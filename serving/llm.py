@@ -1,0 +1,168 @@
+"""The Python API."""
+
+import difflib
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import fields, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+from hloserve.hlo_tools.errors import HloserveError
+from hloserve.hlo_tools.options import SessionOptions
+from hloserve.models.resolve import resolve_bundle
+from hloserve.runtime.engine_options import EngineOptions
+from hloserve.runtime.sampling_params import SamplingParams
+from hloserve.serving.job_builder import JobBuilder
+from hloserve.serving.messages import Message
+from hloserve.serving.prompts import Chat, Prompt
+from hloserve.serving.reply_reader import Job
+from hloserve.serving.results import Choice, Result
+from hloserve.serving.stream import Stream
+from hloserve.serving.text_model import TextModel
+from hloserve.serving.tokenizer import Tokenizer
+
+Prompts = Prompt | Sequence[Prompt]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model on its own engine. Calls from any number of threads or tasks are batched together.
+
+    `model` is a Hugging Face id, a checkpoint folder or a bundle. `options` are the fields of
+    `SessionOptions` and `EngineOptions`, which are also the command line's flags.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        chat_template: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        session_options, engine_options = _split_options(options)
+        engine_options.check_role(session_options.role)
+        bundle = resolve_bundle(os.fspath(model), session_options.block_size)
+        template = Path(chat_template).expanduser() if chat_template else None
+        with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+            loading = pool.submit(TextModel.load, bundle, template)
+            # JAX is imported only now, so that a bad option or model is reported at once.
+            from hloserve.runtime.engine import Engine
+            from hloserve.runtime.session import Session
+
+            self.session = stack.enter_context(Session(bundle, session_options))
+            text = loading.result()
+            if engine_options.draft_model:
+                draft = _draft_bundle(os.fspath(engine_options.draft_model), text.tokenizer)
+                engine_options = replace(engine_options, draft_model=draft)
+            self.engine = stack.enter_context(Engine(self.session, engine_options))
+            self._resources = stack.pop_all()
+        config = self.session.config
+        self.tokenizer = text.tokenizer
+        self.jobs = JobBuilder(text, config.vocab_size, config.max_model_len, config.max_tokens)
+
+    def generate(
+        self,
+        prompts: Prompts,
+        params: Params = None,
+        *,
+        cache_salt: str | None = None,
+        progress: bool = True,
+    ) -> list[Result]:
+        """One result a prompt, in order. A batch shows a progress bar on a terminal."""
+        jobs = self._build(prompts, params, cache_salt)
+        with Stream(self.engine, jobs, whole=True) as stream:
+            choices: Iterable[Choice] = stream
+            if progress and len(jobs) > 1 and sys.stderr.isatty():
+                choices = _with_progress(stream, sum(job.request.params.n for job in jobs))
+            return stream.results(choices)
+
+    async def generate_async(
+        self, prompts: Prompts, params: Params = None, *, cache_salt: str | None = None
+    ) -> list[Result]:
+        """As `generate`. Cancelling it aborts its requests."""
+        import asyncio
+
+        jobs = await asyncio.to_thread(self._build, prompts, params, cache_salt)
+        with Stream(self.engine, jobs, whole=True) as stream:
+            return stream.results([choice async for choice in stream])
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        params: Params = None,
+        *,
+        cache_salt: str | None = None,
+        progress: bool = True,
+        **chat_options: Any,
+    ) -> list[Result]:
+        """`generate` for one conversation or a list of them, with the other fields of `Chat`."""
+        is_batch = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
+        conversations: Sequence[Any] = messages if is_batch else [messages]
+        chats = [Chat(conversation, **chat_options) for conversation in conversations]
+        return self.generate(chats, params, cache_salt=cache_salt, progress=progress)
+
+    def stream(
+        self, prompts: Prompts, params: Params = None, *, cache_salt: str | None = None
+    ) -> Stream:
+        """Starts the replies, and returns their pieces for `for` or `async for`."""
+        return Stream(self.engine, self._build(prompts, params, cache_salt))
+
+    def close(self) -> None:
+        """Aborts what is running, and frees the weights and the KV pool."""
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _build(self, prompts: Any, params: Params, cache_salt: str | None) -> list[Job]:
+        is_batch = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
+        batch = list(prompts) if is_batch else [prompts]
+        if batch and isinstance(batch[0], Integral):
+            batch = [batch]
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(batch)
+        if len(each) != len(batch) or not all(isinstance(item, SamplingParams) for item in each):
+            raise HloserveError(f"params must be one SamplingParams, or a list of {len(batch)}")
+        jobs = []
+        for index, (prompt, prompt_params) in enumerate(zip(batch, each, strict=True)):
+            try:
+                jobs.append(self.jobs.build(prompt, prompt_params, cache_salt))
+                self.engine.check(jobs[-1].request)
+            except HloserveError as error:
+                where = f"prompts[{index}]: " if len(batch) > 1 else ""
+                raise HloserveError(f"{where}{error}") from None
+        return jobs
+
+
+def _split_options(options: Mapping[str, Any]) -> tuple[SessionOptions, EngineOptions]:
+    session, engine = ({f.name for f in fields(kind)} for kind in (SessionOptions, EngineOptions))
+    for name in options.keys() - session - engine:
+        close = difflib.get_close_matches(name, session | engine, n=1)
+        raise HloserveError(f"LLM has no option {name}" + "".join(f"; use {c}" for c in close))
+    chosen = {name: options[name] for name in engine & options.keys()}
+    if chosen.get("kv_cache_dir"):
+        chosen["kv_cache_dir"] = Path(chosen["kv_cache_dir"]).expanduser()
+    session_options = SessionOptions(**{name: options[name] for name in session & options.keys()})
+    return session_options, EngineOptions(**chosen)
+
+
+def _draft_bundle(model: str, tokenizer: Tokenizer) -> Path:
+    bundle = resolve_bundle(model)
+    if Tokenizer(bundle).vocabulary() != tokenizer.vocabulary():
+        raise HloserveError(
+            f"draft_model {model} has another tokenizer; use one of the same family"
+        )
+    return bundle
+
+
+def _with_progress(choices: Iterable[Choice], total: int) -> Iterable[Choice]:
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(choices, "Generating", total, console=Console(stderr=True), transient=True)

@@ -1,0 +1,37 @@
+"""Every failure, in OpenAI's shape."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from hloserve.hlo_tools.errors import HloserveError
+from hloserve.serving.server.schemas import describe_errors
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+logger = logging.getLogger(__name__)
+
+
+def error_response(error: Exception) -> JSONResponse:
+    param = None
+    headers: Mapping[str, str] | None = None
+    if isinstance(error, HTTPException):
+        status, message, headers = error.status_code, error.detail, error.headers
+    elif isinstance(error, RequestValidationError):
+        status, (message, param) = 400, describe_errors(error.errors())
+    elif isinstance(error, HloserveError):
+        status, message = 400, str(error)
+    else:
+        logger.error("A request failed", exc_info=error)
+        status, message = 500, "the server failed; its log has the cause"
+    body: dict[str, Any] = {
+        "message": message.encode(errors="backslashreplace").decode(),
+        "type": _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error"),
+        "param": param,
+        "code": status,
+    }
+    return JSONResponse({"error": body}, status, headers)

@@ -1,0 +1,103 @@
+"""What a request must pass before any work is done for it."""
+
+import hmac
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pydantic_core
+from fastapi.routing import APIRoute
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from hloserve.serving.limits import MAX_BODY_BYTES
+from hloserve.serving.server.errors import error_response
+
+OPEN_PATHS = ("/health", "/get_load")  # routers call these without a key
+
+
+class RequireKey:
+    """Middleware. It passes `receive` on untouched, so that a disconnect is still seen."""
+
+    def __init__(self, app: ASGIApp, api_key: str) -> None:
+        self._app = app
+        self._key = api_key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["path"] not in OPEN_PATHS:
+            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+            is_right = hmac.compare_digest(key.strip().encode("latin-1"), self._key)
+            if not (is_right and scheme.lower() == "bearer"):
+                message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+                app = error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))
+        await app(scope, receive, send)
+
+
+class BoundedRequest(Request):
+    """A request whose body is JSON of bounded size and depth, with no half characters or NaN."""
+
+    async def body(self) -> bytes:
+        if not hasattr(self, "_body"):
+            # A web page can post other types to this port without the browser asking first.
+            if "json" not in self.headers.get("content-type", "").partition(";")[0].lower():
+                raise HTTPException(415, "send JSON, with `Content-Type: application/json`")
+            too_large = HTTPException(413, f"the body is over {MAX_BODY_BYTES:,} bytes; shorten it")
+            if int(self.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+                raise too_large
+            body = bytearray()
+            async for chunk in self.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+            self._body = bytes(body).removeprefix(b"\xef\xbb\xbf")
+        return self._body
+
+    async def json(self) -> Any:
+        try:
+            return pydantic_core.from_json(await self.body(), allow_inf_nan=False)
+        except ValueError as error:
+            raise HTTPException(400, f"the body is not valid JSON: {error}") from None
+
+
+class GuardedRoute(APIRoute):
+    """Reads bodies as `BoundedRequest` does, and answers every failure in OpenAI's shape."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            try:
+                return await handle(BoundedRequest(request.scope, request.receive))
+            except Exception as error:
+                return error_response(error)
+
+        return guarded
+
+
+class Admission:
+    """Counts the choices that are running or waiting. Only the event loop uses it."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.load = 0
+
+    @contextmanager
+    def hold(self, choices: int) -> Iterator[None]:
+        if choices > self._limit:
+            raise HTTPException(
+                400,
+                f"the prompts times n come to {choices:,} choices, but max_num_queued_reqs is "
+                f"{self._limit:,}; send fewer at once",
+            )
+        if self.load + choices > self._limit:
+            message = f"the queue is full, at {self.load:,} requests; try again shortly"
+            raise HTTPException(429, message, {"Retry-After": "1"})
+        self.load += choices
+        try:
+            yield
+        finally:
+            self.load -= choices

@@ -1,0 +1,73 @@
+"""Owns the server's socket, from before the model loads until the last request has drained."""
+
+import ipaddress
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from hloserve.hlo_tools.errors import HloserveError
+
+_KEEP_ALIVE_S = 120  # longer than clients and routers keep an idle connection, so they close first
+
+logger = logging.getLogger(__name__)
+
+
+class Listener:
+    """Binds at once, so that a port in use is reported before the slow part of a start."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self._address = f"{host} port {port}"
+        with self._explained():
+            found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+            family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])
+            self._socket = socket.socket(family, kind, protocol)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self._socket.bind(address)
+        bound, port = self._socket.getsockname()[:2]
+        self.is_loopback = ipaddress.ip_address(bound).is_loopback
+        self.url = f"http://[{bound}]:{port}" if ":" in bound else f"http://{bound}:{port}"
+
+    def serve(self, app: ASGIApp, drain_s: int) -> None:
+        """Serves until SIGTERM or SIGINT, then gives the open requests `drain_s` to finish."""
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            access_log=False,  # a URL can hold a key
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=drain_s,
+        )
+        server = uvicorn.Server(config)
+        # uvicorn raises the signal again when it has drained, which must not kill the process.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, server.handle_exit)
+        with self._explained():
+            self._socket.listen(config.backlog)
+        logger.info("Serving at %s/v1", self.url)
+        server.run([self._socket])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._socket.close()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", error)
+            raise HloserveError(
+                f"cannot listen on {self._address}: {reason}; choose another --port or --host"
+            ) from None

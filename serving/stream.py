@@ -1,0 +1,124 @@
+"""Carries replies from the engine's thread to a caller, who may block or await."""
+
+import functools
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Self
+
+from hloserve.runtime.outputs import Output, join_outputs
+from hloserve.serving.reply_reader import Job, ReplyReader
+from hloserve.serving.results import Choice, Result
+
+if TYPE_CHECKING:
+    from hloserve.runtime.engine import Engine
+
+Observer = Callable[[int, Output], None]  # gets a prompt's index, on the engine's thread
+
+
+class Stream:
+    """Replies in the making. Iterate once, with `for` or `async for`; leaving early aborts them.
+
+    It yields pieces of choices, or with `whole` each choice once, when it ends. A reader who falls
+    behind gets longer pieces, and never holds up the engine.
+    """
+
+    def __init__(
+        self,
+        engine: "Engine",
+        jobs: Sequence[Job],
+        *,
+        whole: bool = False,
+        observer: Observer | None = None,
+    ) -> None:
+        self.jobs = jobs
+        self._whole = whole
+        self._observer = observer
+        self._unfinished = sum(job.request.params.n for job in jobs)
+        self._readers: dict[tuple[int, int], ReplyReader] = {}
+        self._partial: dict[tuple[int, int], list[Output]] = {}  # the engine thread's own
+        self._inbox: deque[tuple[tuple[int, int], Output]] = deque()
+        self._wakers: deque[Callable[[], object]] = deque()
+        self._handles = engine.submit_all(
+            [(job.request, functools.partial(self._receive, i)) for i, job in enumerate(jobs)]
+        )
+
+    def abort(self) -> None:
+        """Ends the unfinished choices, from any thread. Their `finish_reason` is "abort"."""
+        if self._unfinished:
+            for handle in self._handles:
+                handle.abort()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.abort()
+
+    def __iter__(self) -> Iterator[Choice]:
+        with self:
+            while self._unfinished:
+                arrived = threading.Event()
+                if self._must_wait(arrived.set):
+                    arrived.wait()
+                yield from self._read()
+
+    async def __aiter__(self) -> AsyncIterator[Choice]:
+        import asyncio  # a blocking caller need not wait for this import
+
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+        wake = functools.partial(loop.call_soon_threadsafe, arrived.set)
+        with self:
+            while self._unfinished:
+                arrived.clear()
+                if self._must_wait(wake):
+                    await arrived.wait()
+                # A whole reply can take a while to decode, and the loop has others to serve.
+                for choice in await asyncio.to_thread(self._read) if self._whole else self._read():
+                    yield choice
+
+    def results(self, choices: Iterable[Choice]) -> list[Result]:
+        """Groups this stream's whole choices by prompt."""
+        groups: list[list[Choice]] = [[] for _ in self.jobs]
+        for choice in choices:
+            groups[choice.prompt_index].append(choice)
+        prompts = (job.request.prompt_token_ids for job in self.jobs)
+        return list(map(Result.of, prompts, groups))
+
+    def _receive(self, prompt_index: int, output: Output) -> None:
+        if self._observer:
+            self._observer(prompt_index, output)
+        key = prompt_index, output.index
+        if self._whole:
+            self._partial.setdefault(key, []).append(output)
+            if output.finish_reason is None:
+                return
+            output = join_outputs(self._partial.pop(key))
+        self._inbox.append((key, output))
+        with suppress(IndexError, RuntimeError):  # nobody waits, or the caller's loop has closed
+            self._wakers.pop()()
+
+    def _must_wait(self, wake: Callable[[], object]) -> bool:
+        # The waker goes in before the inbox is looked at, so no arrival falls between the two.
+        self._wakers.clear()
+        self._wakers.append(wake)
+        return not self._inbox
+
+    def _read(self) -> list[Choice]:
+        arrivals: dict[tuple[int, int], list[Output]] = {}
+        for _ in range(len(self._inbox)):
+            key, output = self._inbox.popleft()
+            arrivals.setdefault(key, []).append(output)
+        choices = []
+        for key, outputs in arrivals.items():
+            output = join_outputs(outputs) if len(outputs) > 1 else outputs[0]
+            if output.error is not None:
+                raise output.error
+            if key not in self._readers:
+                self._readers[key] = ReplyReader(self.jobs[key[0]], key[0])
+            choices.append(self._readers[key].read(output))
+            if output.finish_reason is not None:
+                del self._readers[key]
+                self._unfinished -= 1
+        return choices

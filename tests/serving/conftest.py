@@ -1,0 +1,22 @@
+import pytest
+
+from hloserve import LLM
+from hloserve.models.resolve import resolve_bundle
+from hloserve.serving.tokenizer import Tokenizer
+from tests.serving.scripted import write_scripted_checkpoint
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tiny_checkpoint):
+    return Tokenizer(tiny_checkpoint)
+
+
+@pytest.fixture(scope="session")
+def scripted_bundle(tmp_path_factory, cache_dir):
+    return resolve_bundle(str(write_scripted_checkpoint(tmp_path_factory.mktemp("scripted"))))
+
+
+@pytest.fixture(scope="session")
+def llm(scripted_bundle):
+    with LLM(scripted_bundle, num_blocks=256) as llm:
+        yield llm

@@ -1,0 +1,174 @@
+import json
+import signal
+import threading
+from contextlib import closing
+
+import openai
+import pytest
+import uvicorn
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hloserve
+from hloserve.serving.server.app import AppOptions, create_app
+from hloserve.serving.server.schemas import ChatRequest, CompletionRequest
+from tests.serving.processes import KEY, Endpoint, Server, free_port, wait_until
+from tests.serving.server.calls import complete
+from tests.serving.splits import QUICK
+
+# 128 choices of 1,000 tokens take far longer than any test waits.
+ENDLESS = {"prompt": "a", "n": 128, "max_tokens": 1000, "ignore_eos": True}
+GENERATED = "vllm:generation_tokens_total"
+
+
+@pytest.mark.parametrize(
+    "path", ["/v1/models", "/metrics", "/version", "/openapi.json", "/nowhere"]
+)
+@pytest.mark.parametrize("header", ["", "Bearer wrong", f"Basic {KEY}", "Bearer é"])
+def test_key_guards_everything_but_health_and_load(server, path, header):
+    status, body = server.call(path, Authorization=header)
+    assert (status, body["error"]["type"]) == (401, "authentication_error")
+    assert server.call("/health", Authorization=header)[0] == 200
+    assert server.call("/get_load", Authorization=header) == (200, {"load": 0})
+
+
+def test_models_and_version_are_listed(server):
+    assert [(model.id, model.max_model_len) for model in server.client.models.list()] == [
+        ("tiny", 1024)
+    ]
+    assert server.client.models.retrieve("tiny").id == "tiny"
+    assert server.call("/version")[1] == {"version": hloserve.__version__}
+    with pytest.raises(openai.NotFoundError, match="use 'tiny'"):
+        server.client.completions.create(model="other", prompt="a")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "headers", "status"),
+    [
+        ("/nowhere", None, {}, 404),
+        ("/v1/completions", None, {}, 405),
+        ("/v1/completions", b"", {}, 400),
+        ("/v1/completions", b"[1]", {}, 400),
+        ("/v1/completions", b'{"prompt": "\xff"}', {}, 400),
+        ("/v1/completions", rb'{"prompt": "\ud800"}', {}, 400),
+        ("/v1/completions", b'{"prompt": "a", "temperature": NaN}', {}, 400),
+        pytest.param("/v1/completions", b"[" * 100_000, {}, 400, id="nested"),
+        ("/v1/completions", b"{}", {"Content-Type": "text/plain"}, 415),
+        ("/v1/completions", b"{}", {"Content-Length": str(2**30)}, 413),
+        ("/v1/completions", iter([b" " * 2**20] * 9), {}, 413),
+        ("/tokenize", b"{}", {}, 400),
+        ("/detokenize", b'{"tokens": [304]}', {}, 400),
+    ],
+)
+def test_every_error_has_openais_shape(server, path, body, headers, status):
+    actual, reply = server.call(path, body, **headers)
+    assert (actual, sorted(reply["error"])) == (status, ["code", "message", "param", "type"])
+
+
+def test_body_saved_with_a_byte_order_mark_is_read(server):
+    assert server.call("/tokenize", b'\xef\xbb\xbf{"prompt": "a"}\r\n')[1]["tokens"] == [97]
+
+
+WORDS = st.sampled_from(["type", "function", "name", "role", "user", "text", "json", "regex", ""])
+JSON = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(-1e300, 1e300)
+    | WORDS
+    | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=6,
+)
+FIELDS = st.sampled_from(sorted({*ChatRequest.model_fields, *CompletionRequest.model_fields}))
+
+
+@QUICK
+@given(
+    st.sampled_from(["/v1/completions", "/v1/chat/completions", "/tokenize"]),
+    st.dictionaries(FIELDS, JSON, min_size=1, max_size=2),
+)
+def test_no_value_of_any_field_gives_a_500(server, path, fields):
+    body = (
+        {"prompt": "a"} if "chat" not in path else {"messages": [{"role": "user", "content": "a"}]}
+    )
+    assert server.call(path, body | {"max_tokens": 2} | fields)[0] < 500
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_disconnect_stops_generation_and_frees_its_blocks(server, stream):
+    before = server.metric(GENERATED)
+    with closing(server.send("/v1/completions", ENDLESS | {"stream": stream})):
+        wait_until(lambda: server.metric("vllm:kv_cache_usage_perc"))
+    server.wait_until_idle()
+    assert server.metric(GENERATED) - before < 128 * 1000 / 2
+
+
+def test_full_queue_gives_a_429_with_retry_after(server):
+    with closing(server.send("/v1/completions", ENDLESS)):
+        wait_until(lambda: server.call("/get_load")[1] == {"load": 128})
+        with pytest.raises(openai.RateLimitError) as refusal:
+            complete(server)
+    server.wait_until_idle()
+    assert refusal.value.response.headers["Retry-After"] == "1"
+
+
+def test_reader_that_never_reads_stalls_nobody(server):
+    before = server.metric(GENERATED)
+    flood = ENDLESS | {"prompt": "a" * 100, "n": 64, "max_tokens": 1, "logprobs": 100}
+    with closing(server.send("/v1/completions", flood | {"echo": True, "stream": True})):
+        wait_until(lambda: server.metric(GENERATED) == before + 64)
+        assert complete(server).usage.completion_tokens == 24
+        assert server.call("/get_load")[1] == {"load": 64}
+    server.wait_until_idle()
+
+
+def test_metrics_count_tokens_hits_and_latencies(server):
+    names = ["time_to_first_token_seconds_count", "inter_token_latency_seconds_count"]
+    names += ["generation_tokens_total", "prefix_cache_hits_total", "num_preemptions_total"]
+    before = [server.metric(f"vllm:{name}") for name in names]
+    for _ in range(2):
+        complete(server, "m" * 33, max_tokens=5)
+    after = [server.metric(f"vllm:{name}") for name in names]
+    assert [new - old for new, old in zip(after, before, strict=True)] == [2, 8, 10, 32, 0]
+
+
+def test_browsers_get_no_cors_and_the_log_has_no_prompt_or_key(server):
+    server.call(f"/v1/completions?key={KEY}", {"prompt": "a private matter"})
+    with closing(server.send("/v1/models", Origin="http://page.test")) as connection:
+        assert connection.getresponse().getheader("Access-Control-Allow-Origin") is None
+    assert not any(text in server.log() for text in (KEY, "private", "Traceback"))
+
+
+@pytest.mark.slow
+def test_flags_reach_the_server_and_sigterm_drains_it(scripted_bundle):
+    flags = ["--max-tokens", "3", "--num_blocks=8", "--allowed_origins=http://page.test"]
+    with Server(scripted_bundle, *flags) as server:
+        assert complete(server, max_tokens=None).usage.completion_tokens == 3
+        with pytest.raises(openai.BadRequestError):  # it could never fit the pool
+            complete(server, "a" * 200, max_tokens=200)
+        with closing(server.send("/v1/models", Origin="http://page.test")) as connection:
+            assert connection.getresponse().getheader("Access-Control-Allow-Origin")
+        options = {"stream": True, "stream_options": {"include_usage": True}}
+        chunks = complete(server, n=16, max_tokens=100, **options)
+        next(chunks)
+        server.process.send_signal(signal.SIGTERM)
+        assert list(chunks)[-1].usage.completion_tokens == 1600
+        assert server.process.wait(60) == 0
+
+
+def test_health_fails_once_the_engine_has_died(scripted_bundle):
+    with hloserve.LLM(scripted_bundle, num_blocks=256) as llm:
+        local = Endpoint(free_port())
+        app = create_app(llm, AppOptions(["tiny"], max_num_queued_reqs=8))
+        server = uvicorn.Server(uvicorn.Config(app, port=local.port, log_config=None, ws="none"))
+        thread = threading.Thread(target=server.run, daemon=True)
+        thread.start()
+        wait_until(lambda: server.started)
+        llm.session.kv_cache.close()  # the next step finds no pool
+        _, events = local.call("/v1/completions", {"prompt": "a", "stream": True})
+        statuses = [local.call("/health")[0], local.call("/v1/completions", {"prompt": "a"})[0]]
+        server.should_exit = True
+        thread.join()
+    failure, done = (event.removeprefix("data: ") for event in events.strip().split("\n\n"))
+    assert (json.loads(failure)["error"]["code"], done, statuses) == (500, "[DONE]", [503, 503])
