@@ -1,10 +1,12 @@
 """The only code that touches the KV buffers: steps, and the copies that run between them."""
 
 import ctypes
+import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,6 +18,14 @@ from hloserve.runtime.buffers import BufferSpec, DeviceBufferRef
 
 T = TypeVar("T")
 Layers = list[np.ndarray]  # one uint8 array [blocks, slice_byte_size] a layer
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Host memory for some blocks."""
+
+    buffer: np.ndarray
+    layers: Layers  # views that divide `buffer`
 
 
 class DevicePool:
@@ -37,6 +47,8 @@ class DevicePool:
         devices = {device for ref in self.refs for device in ref.array.devices()}
         self.in_host_memory = len(devices) == 1 and devices.pop().platform == "cpu"
         self._ever_donated = False
+        self._viewed: list[jax.Array] = []  # `_views` is valid only while these are the buffers
+        self._views: Layers = []
         self._lock = threading.Lock()
         self._queue: deque[tuple[Callable[[], Any], Future]] = deque()
         self._worker = ThreadPoolExecutor(1, "hloserve-kv-copy")
@@ -77,20 +89,29 @@ class DevicePool:
         finally:
             self._lock.release()
 
-    def gather(self, block_ids: np.ndarray) -> list[Any]:
-        """Starts a copy of the blocks to staging, which `to_layers` completes at any later time."""
-        if self.in_host_memory:
-            return [view.take(block_ids, axis=0) for view in self._host_views()]
-        padded = _pad_to_power_of_two(block_ids)
-        staged = [_gather(ref.array, padded, self.num_blocks) for ref in self.refs]
-        for array in staged:
-            array.copy_to_host_async()
-        return staged
+    def staging(self, num_blocks: int) -> Staging:
+        buffer = np.empty(num_blocks * sum(self.slice_byte_size), np.uint8)
+        layers = np.split(buffer, num_blocks * np.cumsum(self.slice_byte_size)[:-1])
+        return Staging(buffer, [layer.reshape(num_blocks, -1) for layer in layers])
 
-    @staticmethod
-    def to_layers(staged: Sequence[Any], num_blocks: int) -> Layers:
-        arrays = (np.ascontiguousarray(array)[:num_blocks] for array in staged)
-        return [array.reshape(num_blocks, -1).view(np.uint8) for array in arrays]
+    def gather(self, block_ids: np.ndarray, into: Staging) -> Callable[[], Staging]:
+        """Starts a copy. The call that it returns waits for it, and needs no turn at the pool."""
+        if self.in_host_memory:
+            for view, layer in zip(self._host_views(), into.layers, strict=True):
+                view.take(block_ids, axis=0, out=layer, mode="clip")  # "raise" would copy twice
+            return lambda: into
+        padded = _pad_to_power_of_two(block_ids)
+        gathered = [_gather(ref.array, padded, self.num_blocks) for ref in self.refs]
+        for array in gathered:
+            array.copy_to_host_async()
+
+        def finish() -> Staging:
+            for array, layer in zip(gathered, into.layers, strict=True):
+                rows = np.ascontiguousarray(array)[: len(layer)]
+                layer[:] = rows.reshape(len(layer), -1).view(np.uint8)
+            return into
+
+        return finish
 
     def scatter(self, block_ids: np.ndarray, layers: Layers) -> None:
         if not self.in_host_memory:
@@ -131,13 +152,16 @@ class DevicePool:
                 future.set_exception(error)
 
     def _host_views(self) -> Layers:
-        # Unlike `np.asarray`, a view over the raw pointer does not defeat the next donation.
-        views = []
-        for ref in self.refs:
-            pointer = ref.array.block_until_ready().unsafe_buffer_pointer()
-            memory = (ctypes.c_uint8 * ref.nbytes).from_address(pointer)
-            views.append(np.frombuffer(memory, np.uint8).reshape(self.num_blocks, -1))
-        return views
+        """Unlike `np.asarray`, a view over the raw pointer does not defeat the next donation."""
+        arrays = [ref.array for ref in self.refs]
+        if not self._viewed or any(map(operator.is_not, arrays, self._viewed)):
+            self._viewed, self._views = [], []
+            for array in arrays:
+                pointer = array.block_until_ready().unsafe_buffer_pointer()
+                memory = (ctypes.c_uint8 * array.nbytes).from_address(pointer)
+                self._views.append(np.frombuffer(memory, np.uint8).reshape(self.num_blocks, -1))
+            self._viewed = arrays
+        return self._views
 
 
 def _pad_to_power_of_two(rows: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from hloserve.runtime.session import Session
 
 # Drafting pays only under a light load, so its pool and batch stay small. A choice that does not
 # fit is decoded without drafts.
-MAX_BLOCKS = 1024
+MAX_BLOCKS = 512
 MAX_ROWS = 16
 
 

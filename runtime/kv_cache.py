@@ -107,8 +107,8 @@ class KVCacheManager:
     def copy_to_host(self, block_ids: Iterable[int]) -> Future[Layers]:
         """Resolves to one uint8 array `[blocks, slice_byte_size]` a layer."""
         pool, ids = self._pool, np.array(self._check(block_ids), np.int32)
-        staged = pool.submit(lambda: pool.gather(ids))
-        return self._copiers.submit(lambda: pool.to_layers(staged.result(), len(ids)))
+        started = pool.submit(lambda: pool.gather(ids, pool.staging(len(ids))))
+        return self._copiers.submit(lambda: started.result()().layers)
 
     def copy_from_host(self, block_ids: Iterable[int], layers: Layers) -> Future[None]:
         """Writes what `copy_to_host` returned. Leave `layers` unchanged until it resolves."""

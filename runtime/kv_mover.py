@@ -67,7 +67,6 @@ class KVMover:
 
     def load(self, job: Job, sequence: TokenSequence, on_loaded: OnLoaded) -> bool:
         """Starts to fill a newly admitted sequence, and returns whether it should wait for that."""
-        self.save_evicted()
         lease, job.kv_lease = job.kv_lease, None
         if lease is None:
             return self._restore(sequence, on_loaded)
@@ -87,6 +86,7 @@ class KVMover:
             if block_ids:
                 on_loaded(sequence, 0 if read.exception() else len(block_ids))
 
+        self.save_evicted()
         read = self._kv_cache.start_read(lease, block_ids, contents=contents, skip=first)
         self._hold(block_ids, read, end)
         return bool(block_ids)
@@ -113,6 +113,7 @@ class KVMover:
             self._hold(block_ids, write, lambda write: None)
 
     def save_evicted(self) -> None:
+        """Must come before any step or load that writes newly allocated blocks."""
         if self._host and self._pool.evicted:
             self._host.save(self._pool.evicted)
         self._pool.evicted.clear()
@@ -162,6 +163,7 @@ class KVMover:
             self._counts["kv_tier_tokens"] += count * size
             on_loaded(sequence, count)
 
+        self.save_evicted()  # only now, since it may push the sources out of the host tier
         self._hold(block_ids, self._reader.submit(self._read, sources, block_ids), end)
         return True
 

@@ -16,21 +16,23 @@ import socket
 import struct
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from hloserve.hlo_tools.errors import HloserveError
-from hloserve.runtime.device_pool import DevicePool, Layers
-from hloserve.runtime.lease import Grant, GrantTable, Lease, Signer, TransferError
+from hloserve.runtime.device_pool import DevicePool, Layers, Staging
+from hloserve.runtime.lease import GrantTable, Lease, Signer, TransferError
 
 GREETING = b"hloserve-kv-1\n"
 NONCE_BYTES = 16
 SIGNATURE_BYTES = 32
 REQUEST = struct.Struct("<16s16sI")  # lease id, the reader's nonce, leading blocks to skip
 GRANTED, REFUSED = b"\1", b"\0"
-BATCH_BYTES = 4 << 20  # small enough to stay in the processor's cache between two copies
+BATCH_BYTES = 4 << 20
 MAX_CONNECTIONS = 128
 
 
@@ -109,24 +111,12 @@ class BlockServer:
         sent = None
         try:
             channel.send(GRANTED + self._signer.sign("serve", GRANTED + request))
-            sent = self._send_blocks(channel, grant, skip)
+            _send_blocks(channel, grant.block_ids[skip:], self._pool)
+            sent = len(grant.block_ids[skip:]) * sum(self._pool.slice_byte_size)
         finally:
             grant.release()
             self._on_end(sent)
             self.sending.remove(lease_id)
-
-    def _send_blocks(self, channel: "_Channel", grant: Grant, skip: int) -> int:
-        pool, block_ids = self._pool, grant.block_ids[skip:]
-        batches = _split(block_ids, pool)
-        while batches:
-            # A busy pool gives one turn a step, so take all that is left in that turn.
-            count = 1 if pool.is_idle() else len(batches)
-            now, batches = batches[:count], batches[count:]
-            staged = pool.call(lambda now=now: [pool.gather(ids) for ids in now])  # type: ignore[misc]
-            for ids in now:
-                for layer in pool.to_layers(staged.pop(0), len(ids)):
-                    channel.send(layer.data)
-        return len(block_ids) * sum(pool.slice_byte_size)
 
 
 def read_blocks(
@@ -160,21 +150,40 @@ def _ask(channel: "_Channel", lease: Lease, skip: int, signer: Signer) -> None:
         raise TransferError(f"{lease.address} refused the lease: it has expired or been read")
 
 
+# An idle pool moves a batch at a time, through one buffer that stays in the processor's cache.
+# A busy one gives a turn only once a step, so each turn moves all that it can.
+
+
+def _send_blocks(channel: "_Channel", block_ids: Sequence[int], pool: DevicePool) -> None:
+    batches, staging = deque(_split(block_ids, pool)), cache(pool.staging)
+
+    def gather_rest() -> deque[Callable[[], Staging]]:
+        return deque(pool.gather(ids, pool.staging(len(ids))) for ids in batches)
+
+    while batches and pool.is_idle():
+        ids = batches.popleft()
+        finish = pool.call(partial(pool.gather, ids, staging(len(ids))))
+        channel.send(finish().buffer.data)
+    rest = pool.call(gather_rest) if batches else deque()
+    while rest:
+        channel.send(rest.popleft()().buffer.data)
+
+
 def _receive_blocks(channel: "_Channel", block_ids: Sequence[int], pool: DevicePool) -> None:
-    staged: list[tuple[np.ndarray, Layers]] = []
+    arrived: list[tuple[np.ndarray, Layers]] = []
+    staging = cache(pool.staging)
 
     def land() -> None:
-        while staged:
-            pool.scatter(*staged.pop())
+        while arrived:
+            pool.scatter(*arrived.pop())
 
     for ids in _split(block_ids, pool):
-        buffer = np.empty(len(ids) * sum(pool.slice_byte_size), np.uint8)
-        channel.receive_into(buffer.data)
-        layers = np.split(buffer, len(ids) * np.cumsum(pool.slice_byte_size[:-1], dtype=int))
-        staged.append((ids, [layer.reshape(len(ids), -1) for layer in layers]))
+        into = pool.staging(len(ids)) if arrived else staging(len(ids))
+        channel.receive_into(into.buffer.data)
+        arrived.append((ids, into.layers))
         if pool.is_idle():
             pool.call(land)
-    if staged:
+    if arrived:
         pool.call(land)
 
 

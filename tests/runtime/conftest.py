@@ -17,7 +17,7 @@ def tight_session(tiny_bundle):
     from hloserve.runtime import Session
 
     options = SessionOptions(
-        num_blocks=10, max_num_seqs=4, max_num_batched_tokens=13, max_tokens=5, threads=1
+        num_blocks=5, max_num_seqs=4, max_num_batched_tokens=13, max_tokens=5, threads=1
     )
     with Session(tiny_bundle, options) as session:
         yield session

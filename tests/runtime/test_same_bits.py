@@ -95,8 +95,8 @@ def test_first_token_is_stamped_once_despite_preemption(tight_session):
 
 def test_long_prompts_in_a_small_pool_are_not_prefilled_over_and_over(tight_session):
     with Engine(tight_session) as engine:
-        engine.generate([request(prompt(56, seed), 30) for seed in range(12)])
-        assert engine.stats().computed_tokens < 1.25 * 12 * (56 + 30)
+        engine.generate([request(prompt(40, seed), 30) for seed in range(12)])
+        assert engine.stats().computed_tokens < 1.25 * 12 * (40 + 30)
 
 
 @pytest.mark.parametrize("session_name", ["roomy_session", "tight_session"])
