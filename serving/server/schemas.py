@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from hloserve.hlo_tools.errors import HloserveError
 from hloserve.runtime.sampling_params import MAX_LOGPROBS, SamplingParams
 from hloserve.serving.prompts import Chat, Prompt
 from hloserve.serving.structured_outputs import StructuredOutputs
 
-# Without FailFast, a long list of wrong items costs an error object for each.
-TokenIds = Annotated[list[Annotated[int, Field(strict=True)]], FailFast()]
-Strings = Annotated[list[str], FailFast()]
+_FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items costs an error object for each
+TokenIds = Annotated[list[Annotated[int, Field(strict=True)]], _FAIL_FAST]
+Strings = Annotated[list[str], _FAIL_FAST]
 Object = dict[str, Any]
 
 # Fields of other servers that would change the result, with the values that change nothing.
@@ -91,15 +91,15 @@ class ModelBody(Body):
 
 
 class ChatFields(Body):
-    messages: Annotated[list[Message], FailFast()] = []
-    tools: Annotated[list[Object], FailFast()] = []
+    messages: Annotated[list[Message], _FAIL_FAST] = []
+    tools: Annotated[list[Object], _FAIL_FAST] = []
     tool_choice: str | Object | None = None
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Object = {}
     reasoning_effort: str | None = None
-    documents: Annotated[list[Object], FailFast()] = []
+    documents: Annotated[list[Object], _FAIL_FAST] = []
 
     def chat(self) -> Chat:
         variables: Object = {"documents": self.documents} if self.documents else {}
@@ -208,7 +208,7 @@ class GenerationRequest(ModelBody):
 class CompletionRequest(GenerationRequest):
     max_tokens_if_unset = 16  # as at OpenAI
 
-    prompt: str | TokenIds | Annotated[list[str | TokenIds], FailFast()]
+    prompt: str | TokenIds | Annotated[list[str | TokenIds], _FAIL_FAST]
     logprobs: int | None = None
 
     def prompts(self) -> Sequence[Prompt]:
@@ -224,7 +224,7 @@ class CompletionRequest(GenerationRequest):
 
 
 class ChatRequest(GenerationRequest, ChatFields):
-    messages: Annotated[list[Message], FailFast()]
+    messages: Annotated[list[Message], _FAIL_FAST]
     logprobs: bool = False
     top_logprobs: int = 0
     include_reasoning: bool = True

@@ -2,13 +2,15 @@
 
 import json
 import os
+import random
 import re
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cached_property
 from http.client import HTTPConnection
 from pathlib import Path
@@ -25,9 +27,14 @@ def wait_until(condition, timeout_s=120):
     return result
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def free_port(count=1):
+    """The first of `count` free ports in a row, below those that the system hands out itself."""
+    while True:
+        first = random.SystemRandom().randrange(20_000, 32_000)
+        with suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
 
 
 class Endpoint:
@@ -62,9 +69,27 @@ class Endpoint:
         is_json = "json" in response.getheader("Content-Type", "")
         return response.status, json.loads(text, parse_constant=_not_json) if is_json else text
 
+    def metric(self, name):
+        lines = self.call("/metrics")[1].splitlines()
+        values = [float(line.split()[-1]) for line in lines if line.startswith(name + "{")]
+        assert values, f"there is no metric {name}"
+        return sum(values)
+
+    def wait_until_idle(self):
+        """Waits until no request is open and no block is held."""
+        busy = ("vllm:num_requests_running", "vllm:num_requests_waiting", "hloserve_kv_used_blocks")
+        wait_until(lambda: not (self.call("/get_load")[1]["load"] or any(map(self.metric, busy))))
+
+    def wait_until_healthy(self):
+        def is_healthy():
+            with suppress(ConnectionError):
+                return self.call("/health")[0] == 200
+
+        wait_until(is_healthy)
+
 
 class Process(Endpoint):
-    """An HTTP server that is killed when its `with` block ends."""
+    """An HTTP server that is killed, with its children, when its `with` block ends."""
 
     def __init__(self, command, **environment):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -73,13 +98,15 @@ class Process(Endpoint):
             stdout=self._log,
             stderr=self._log,
             env=os.environ | environment,
+            process_group=0,
         )
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         self._log.close()
 
@@ -101,17 +128,6 @@ class Server(Process):
             return re.search(r"Serving at http://127.0.0.1:(\d+)/", self.log())
 
         return int(wait_until(announced)[1])
-
-    def metric(self, name):
-        lines = self.call("/metrics")[1].splitlines()
-        values = [float(line.split()[-1]) for line in lines if line.startswith(name + "{")]
-        assert values, f"there is no metric {name}"
-        return sum(values)
-
-    def wait_until_idle(self):
-        """Waits until no request is open and no block is held."""
-        busy = ("vllm:num_requests_running", "vllm:num_requests_waiting", "hloserve_kv_used_blocks")
-        wait_until(lambda: not (self.call("/get_load")[1]["load"] or any(map(self.metric, busy))))
 
 
 def _not_json(constant):

@@ -1,5 +1,10 @@
 """Short forms of the `openai` client's calls. Fields that it does not know go in `extra_body`."""
 
+import pytest
+
+# The client warns about the whole completions endpoint.
+USES_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 def complete(server, prompt="Once", **fields):
     fields = {"max_tokens": 24, "ignore_eos": True} | fields

@@ -7,7 +7,9 @@ import pytest
 from hloserve.models.layout import DEFAULT_BLOCK_SIZE
 from tests.checkpoints import END_OF_TURN
 from tests.serving.scripted import THINK, WIDE, WIDE_TEXT
-from tests.serving.server.calls import complete, token_ids
+from tests.serving.server.calls import USES_COMPLETIONS, complete, token_ids
+
+pytestmark = USES_COMPLETIONS
 
 LONG = "A prompt that is split over several steps. " * 5
 FAVOURITE = {"logit_bias": {"65": 100}, "temperature": 0}  # "A", unless something forbids it

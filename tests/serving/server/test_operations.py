@@ -13,8 +13,10 @@ import hloserve
 from hloserve.serving.server.app import AppOptions, create_app
 from hloserve.serving.server.schemas import ChatRequest, CompletionRequest
 from tests.serving.processes import KEY, Endpoint, Server, free_port, wait_until
-from tests.serving.server.calls import complete
+from tests.serving.server.calls import USES_COMPLETIONS, complete
 from tests.serving.splits import QUICK
+
+pytestmark = USES_COMPLETIONS
 
 # 128 choices of 1,000 tokens take far longer than any test waits.
 ENDLESS = {"prompt": "a", "n": 128, "max_tokens": 1000, "ignore_eos": True}

@@ -1,0 +1,101 @@
+import io
+import json
+import shutil
+
+import pytest
+
+from hloserve import LLM, Chat, HloserveError, SamplingParams
+from hloserve.cli.bench_command import Run
+from hloserve.hlo_tools.cache import ArtifactCache
+
+FLAGS = ["--max_tokens=12", "--seed=3", "--ignore_eos", "--num_blocks=64"]
+PARAMS = SamplingParams(max_tokens=12, seed=3, ignore_eos=True)
+USER = {"role": "user", "content": "Hi"}
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_bundle):
+    """The Python API's text for a prompt."""
+    with LLM(tiny_bundle, num_blocks=64) as llm:
+        yield lambda prompt: llm.generate([prompt], PARAMS)[0].text
+
+
+def test_generate_applies_the_template_unless_raw(run, tiny_bundle, expected):
+    command = ["generate", f"--model={tiny_bundle}", "--prompt=Hi", *FLAGS]
+    assert run(*command) == (0, expected(Chat([USER])) + "\n")
+    assert run(*command, "--raw") == (0, expected("Hi") + "\n")
+
+
+def test_bundle_without_a_template_generates_but_cannot_chat(run, tiny_bundle, expected, tmp_path):
+    bundle = shutil.copytree(tiny_bundle, tmp_path / "bundle")
+    (bundle / "tokenizer_config.json").unlink()
+    assert run("generate", bundle, "--prompt=Hi", *FLAGS) == (0, expected("Hi") + "\n")
+    with pytest.raises(HloserveError, match="no chat template"):
+        run("chat", bundle, *FLAGS)
+
+
+def test_chat_remembers_until_cleared(run, tiny_bundle, expected, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"Hi\n\n{'long' * 300}\nHi\n/clear\nHi\n"))
+    first = expected(Chat([USER]))
+    second = expected(Chat([USER, {"role": "assistant", "content": first}, USER]))
+    assert run("chat", tiny_bundle, *FLAGS) == (0, f"{first}\n{second}\n{first}\n")
+
+
+def test_batch_reports_bad_lines_by_number_and_keeps_the_rest(run, tiny_bundle, expected, tmp_path):
+    lines = [
+        b'\xef\xbb\xbf{"prompt": "Hi", "id": "first"}',
+        b"",
+        b"{broken",
+        json.dumps({"custom_id": 4, "body": {"messages": [USER]}}).encode(),
+        b'{"prompt": "caf\xe9"}',
+        b'{"prompt": "Hi", "top_p": 2}',
+        b'  "Hi" ',
+        b'{"prompt": "' + b"a" * 9 * 2**20 + b'"}',
+        b'{"text": "Hi"}',
+        b'{"prompt": [72, 105], "n": 2, "logprobs": 1}',
+    ]
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_bytes(b"\r\n".join(lines))
+    assert run("generate", tiny_bundle, f"--input={source}", f"--output={target}", *FLAGS) == (
+        1,
+        "",
+    )
+    records = {r["line"]: r for r in map(json.loads, target.read_text().splitlines())}
+    assert sorted(records) == [1, *range(3, 11)]
+    assert {records[number]["text"] for number in (1, 4, 7)} == {expected(Chat([USER]))}
+    assert (records[1]["id"], records[4]["custom_id"]) == ("first", 4)
+    assert (records[10]["text"], len(records[10]["choices"])) == (expected("Hi"), 2)
+    for number, named in {3: "JSON", 5: "UTF-8", 6: "top_p", 8: "over", 9: "prompt"}.items():
+        assert named in records[number]["error"]
+    with pytest.raises(HloserveError, match="another output"):
+        run("generate", tiny_bundle, f"--input={source}", f"--output={source}", *FLAGS)
+
+
+def test_exported_bundle_is_inspected_with_the_flags(run, tiny_checkpoint, tmp_path):
+    run("export", f"--model={tiny_checkpoint}", f"--output={tmp_path / 'b'}", "--block_size=16")
+    _, text = run("inspect", tmp_path / "b", "--json", "--max_tokens=7", f"--dump={tmp_path / 'd'}")
+    report = json.loads(text)
+    assert (report["block_size"], report["num_layers"], report["max_tokens"]) == (16, 2, 7)
+    assert list((tmp_path / "d").glob("*.mlir"))
+
+
+def test_bench_reports_speeds_percentiles_shares_and_kernels(run, tiny_bundle):
+    load = ["--prompt_tokens=40", "--max_tokens=12", "--concurrency=3", "--num_blocks=64"]
+    report = json.loads(run("bench", tiny_bundle, *load, "--json", "--profile")[1])
+    assert report["prefill_tokens_per_s"] > 0 < report["decode_tokens_per_s"]
+    assert report["decode_bandwidth_share"] > 0 < report["prefill_flops_share"]
+    assert list(report["first_token_ms"]) == list(report["inter_token_ms"]) == ["p50", "p90", "p99"]
+    assert report["peak_memory_bytes"] > 0
+    assert "paged_attention" in report["profile_s"]
+
+
+def test_bench_counts_as_decode_only_tokens_after_the_last_first_token():
+    run = Run(prompt_tokens=10, token_times_s=[[1.0, 2.0, 3.0], [2.5, 3.0, 4.0]])
+    assert (run.prefill_s, run.decode_s, run.decoded()) == (2.5, 1.5, [[12], [11, 12]])
+
+
+def test_cache_is_listed_and_cleared(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HLOSERVE_CACHE_DIR", str(tmp_path))
+    ArtifactCache().entry("bundles", "key", "my model", lambda folder: (folder / "a").touch())
+    assert "my model" in run("cache", "list")[1]
+    assert run("cache", "clear")[1].startswith("0 entries")

@@ -1,0 +1,152 @@
+"""Real workers behind the real vllm-router."""
+
+import os
+import shlex
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hloserve.models.layout import DEFAULT_BLOCK_SIZE
+from tests.serving.processes import HLOSERVE, KEY, Endpoint, Process, Server, free_port
+from tests.serving.scripted import CALL
+from tests.serving.server.calls import USES_COMPLETIONS, chat, complete, deltas
+from tests.serving.templates import WEATHER
+
+pytestmark = [pytest.mark.slow, USES_COMPLETIONS]
+
+SECRET = {"HLOSERVE_KV_SECRET": "a secret of enough characters"}
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+SMALL = ("--num_blocks=128", "--threads=1")
+SEEDED = {"seed": 4, "logprobs": 2, "n": 2, "return_token_ids": True}
+PREFILL_LEG = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+
+
+@contextmanager
+def routed(*flags):
+    port = free_port(2)
+    command = ["vllm-router", "--host", "127.0.0.1", "--port", port, "--prometheus-port", port + 1]
+    command += ["--worker-startup-check-interval", 1, "--api-key", KEY, *flags]
+    with Process(command, OPENAI_API_KEY=KEY, PATH=PATH) as router:
+        router.port = port
+        router.wait_until_healthy()
+        yield router
+
+
+@pytest.fixture(scope="module")
+def workers(scripted_bundle):
+    role = ("--role=prefill", "--kv_address=127.0.0.1:0", "--kv_lease_s=2")
+    with (
+        Server(scripted_bundle, *role, *SMALL, **SECRET) as prefill,
+        Server(scripted_bundle, "--role=decode", *SMALL, **SECRET) as decode,
+    ):
+        yield prefill, decode
+
+
+@pytest.fixture(scope="module")
+def split(workers):
+    prefill, decode = workers
+    with routed(
+        "--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url
+    ) as router:
+        yield router
+
+
+def bits(endpoint, prompt, stream=False, **fields):
+    """Each choice's text, tokens and log-probabilities. The router keeps only f32 exact."""
+    reply = complete(endpoint, prompt, stream=stream, **SEEDED | fields)
+    choices = {}
+    for piece in (piece for chunk in (reply if stream else [reply]) for piece in chunk.choices):
+        text, tokens, logprobs = choices.setdefault(piece.index, ([], [], []))
+        text += piece.text
+        tokens += piece.token_ids
+        logprobs += [value and np.float32(value) for value in piece.logprobs.token_logprobs]
+    return choices
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("length", [5, 2 * DEFAULT_BLOCK_SIZE, 500])
+def test_prefill_plus_decode_gives_the_bits_of_one_server(server, workers, split, length, stream):
+    prefill, decode = workers
+    prompt = np.random.default_rng([length, stream]).integers(32, 127, length).tolist()
+    names = ("computed_tokens_total", "kv_received_bytes_total", "kv_fallbacks_total")
+    before = np.array([decode.metric(f"hloserve_{name}") for name in names])
+    assert bits(split, prompt, stream, n=1) == bits(server, prompt, n=1)
+    computed, received, fallbacks = [decode.metric(f"hloserve_{name}") for name in names] - before
+    assert computed - 23 <= DEFAULT_BLOCK_SIZE  # 24 tokens take 23 decode steps
+    assert (received > 0, fallbacks) == (length > DEFAULT_BLOCK_SIZE, 0)
+    prefill.wait_until_idle()
+
+
+def test_batches_choices_and_echo_survive_the_split(server, split):
+    prompts = ["first " * 20, "second " * 20]
+    assert bits(split, prompts) == bits(server, prompts)
+    assert bits(split, "echoed " * 20, echo=True) == bits(server, "echoed " * 20, echo=True)
+
+
+def test_chat_with_tools_survives_the_split(split):
+    assert chat(split, CALL, tools=[WEATHER]).choices[0].finish_reason == "tool_calls"
+    assert "".join(deltas(chat(split, CALL, tools=[WEATHER], stream=True))) == "Sure."
+
+
+@pytest.mark.parametrize("fault", ["forged", "garbage", "replayed", "expired", "other prompt"])
+def test_bad_lease_gives_the_same_answer_and_leaks_no_block(server, workers, fault):
+    prefill, decode = workers
+    prompt = f"{fault} lease " * 10
+    handed = complete(prefill, prompt, **PREFILL_LEG).kv_transfer_params
+    if fault == "forged":
+        handed["hloserve_leases"][0]["num_blocks"] -= 1
+    elif fault == "garbage":
+        handed["hloserve_leases"] = "garbage"
+    elif fault == "replayed":
+        complete(decode, prompt, kv_transfer_params=handed)
+        complete(decode, [[65 + i] * 990 for i in range(5)])  # evicts what the pull left cached
+    elif fault == "expired":
+        prefill.wait_until_idle()
+    else:
+        prompt = prompt.upper()
+    before = decode.metric("hloserve_kv_fallbacks_total")
+    assert bits(decode, prompt, kv_transfer_params=handed) == bits(server, prompt)
+    assert decode.metric("hloserve_kv_fallbacks_total") == before + 1
+    for worker in workers:
+        worker.wait_until_idle()
+    assert prefill.metric("hloserve_kv_live_leases") == 0
+
+
+@pytest.mark.parametrize("policy", ["cache_aware", "power_of_two"])
+def test_replicas_serve_under_each_policy(server, workers, policy):
+    replicas = [server, workers[1]]
+    prompts = [f"{number} of {policy} " * 12 for number in range(24)]
+    before = [replica.metric("vllm:prompt_tokens_total") for replica in replicas]
+    with routed("--policy", policy, "--worker-urls", *(r.url for r in replicas)) as router:
+        with ThreadPoolExecutor(8) as pool:
+            replies = list(pool.map(lambda prompt: bits(router, prompt), prompts))
+        if policy == "cache_aware":  # a prompt goes back to the replica that has it
+            again = [complete(router, prompt).usage.prompt_tokens_details for prompt in prompts]
+            assert all(details.cached_tokens for details in again)
+        assert [model.id for model in router.client.models.list()] == ["tiny"]
+    after = [replica.metric("vllm:prompt_tokens_total") for replica in replicas]
+    assert all(np.greater(after, before))
+    assert replies == [bits(server, prompt) for prompt in prompts]
+
+
+@pytest.mark.parametrize("script", ["replicas.sh", "prefill_decode.sh"])
+def test_example_starts_everything_and_stops_it(server, scripted_bundle, tmp_path, script):
+    launcher = tmp_path / "hloserve"
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join(HLOSERVE)} "$@"\n')
+    launcher.chmod(0o755)
+    port, prompt = free_port(4), "An example. " * 10
+    path = Path(__file__).parents[3] / "examples" / script
+    command = [path, scripted_bundle, "--served_model_name=tiny", *SMALL]
+    with Process(command, PORT=str(port), PATH=f"{tmp_path}{os.pathsep}{PATH}") as example:
+        example.port = port
+        for endpoint in (Endpoint(port + 1), Endpoint(port + 2), example):
+            endpoint.wait_until_healthy()
+        assert bits(example, prompt) == bits(server, prompt)
+        example.process.terminate()
+        example.process.wait(60)
+        with pytest.raises(ProcessLookupError):
+            os.killpg(example.process.pid, 0)
