@@ -1,6 +1,7 @@
 """The share of a decode step spent outside the compiled program, with top-p sampling on."""
 
 import argparse
+import itertools
 import statistics
 import time
 from typing import Any
@@ -26,7 +27,7 @@ def measure(session: Session, streams: int, temperature: float) -> tuple[float, 
     params = SamplingParams(max_tokens=STEPS, temperature=temperature, top_p=0.9)
     with mock.patch.object(pjrt, "execute", timed), Engine(session) as engine:
         engine.generate([Request([stream + 1] * 8, params) for stream in range(streams)])
-    pairs = list(zip(spans[1:-1], spans[2:], strict=True))
+    pairs = list(itertools.pairwise(spans[1:]))
     step_s = statistics.median(after[0] - before[0] for before, after in pairs)
     return step_s, statistics.median(after[0] - before[1] for before, after in pairs)
 

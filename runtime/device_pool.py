@@ -85,7 +85,7 @@ class DevicePool:
         if not self._lock.acquire(blocking=False):
             return False
         try:
-            return self.refs[-1].array.is_ready()
+            return self.refs[-1].array.is_ready()  # type: ignore[attr-defined]
         finally:
             self._lock.release()
 
@@ -159,7 +159,7 @@ class DevicePool:
             for array in arrays:
                 pointer = array.block_until_ready().unsafe_buffer_pointer()
                 memory = (ctypes.c_uint8 * array.nbytes).from_address(pointer)
-                self._views.append(np.frombuffer(memory, np.uint8).reshape(self.num_blocks, -1))
+                self._views.append(np.ctypeslib.as_array(memory).reshape(self.num_blocks, -1))
             self._viewed = arrays
         return self._views
 

@@ -44,16 +44,19 @@ class DiskTier:
         return os.access(self._path(block_hash), os.R_OK)
 
     def read(self, block_hash: bytes, out: np.ndarray) -> bool:
-        """Fills `out`, or removes a file that is not exactly what `write` wrote."""
+        """Fills `out`, and returns whether the file is exactly what `write` wrote."""
         path = self._path(block_hash)
-        with contextlib.suppress(OSError):
+        try:
             with path.open("rb", buffering=0) as file:
                 header = file.read(len(MAGIC) + CHECKSUM_BYTES)
                 whole = file.readinto(out.data) == self._block_bytes and not file.read(1)
-            if whole and header == _header(path, out):
-                return True
-            path.unlink()
-        return False
+        except OSError:
+            return False
+        return whole and header == _header(path, out)
+
+    def discard(self, block_hash: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self._path(block_hash).unlink()
 
     def write(self, block_hash: bytes, block: np.ndarray, used_ns: int) -> None:
         if self._room_bytes < self._file_bytes:

@@ -6,7 +6,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
@@ -144,7 +144,9 @@ class Engine:
         # With caching off, a root of its own still lets a request's choices share their prompt.
         caching = self.options.enable_prefix_caching
         root = root_hash(request.cache_salt) if caching else os.urandom(32)
-        return Job(request, on_output, max_tokens, root)
+        # A checkpoint may name an EOS id that its model cannot make.
+        eos = [i for i in request.eos_token_ids if i in range(self.config.vocab_size)]
+        return Job(replace(request, eos_token_ids=eos), on_output, max_tokens, root)
 
     def _run(self) -> None:
         error = None

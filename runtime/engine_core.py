@@ -73,9 +73,7 @@ class EngineCore:
         self.mover.save_evicted()
         if not works:
             return plan.num_preempted > 0
-        logits = self._session.run([work.to_batch_row() for work in works])
-        decode(works, logits, self._sampler)
-        self.counts["steps"] += 1
+        self._run(works)
         for work in works:
             self._commit(work)
         for choice in (work.choice for work in works):
@@ -85,10 +83,20 @@ class EngineCore:
                     self.end(choice.job, "error", choice.error)
         return True
 
+    def _run(self, works: list[Work]) -> None:
+        start_s = time.perf_counter()
+        rows = [work.to_batch_row() for work in works]
+        decode(works, self._session.run(rows), self._sampler)
+        num_tokens = sum(len(row.token_ids) for row in rows)
+        self.counts["steps"] += 1
+        self.counts["computed_tokens"] += num_tokens
+        # Only reading logits waits for an accelerator.
+        if self._speculator and any(row.num_logits for row in rows):
+            self._speculator.step_cost.observe(num_tokens, time.perf_counter() - start_s)
+
     def _assign(self, plan: Plan) -> list[Work]:
-        drafts: dict[TokenSequence, Any] = {}
-        if self._speculator:
-            drafts = self._speculator.draft(plan, self._choices)
+        drafts = self._speculator.draft(plan, self._choices) if self._speculator else {}
+        if drafts:
             plan = self.scheduler.add_drafts(plan, {key: len(drafts[key]) for key in drafts})
         works = []
         for chunk in plan.chunks:
@@ -103,7 +111,6 @@ class EngineCore:
 
     def _commit(self, work: Work) -> None:
         self.scheduler.commit(work.chunk, work.num_accepted)
-        self.counts["computed_tokens"] += work.chunk.num_tokens + len(work.draft)
         if self._speculator and work.draft:
             self._speculator.observe(work.choice, len(work.draft), work.num_accepted)
             self.counts["draft_tokens"] += len(work.draft)

@@ -180,6 +180,10 @@ class KVMover:
                 layers = np.split(staging[:count], layer_ends, axis=1)
                 self._kv_cache.copy_from_host(block_ids[start : start + count], layers).result()
             if count < len(batch):
+                # The rest is computed anyway, so saving it afresh mends any damage further on.
+                for source in sources[start + count :]:
+                    if self._disk and isinstance(source, bytes):
+                        self._disk.discard(source)
                 return start + count
         return len(sources)
 

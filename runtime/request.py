@@ -62,7 +62,6 @@ def check_request(request: Request, vocab_size: int, max_model_len: int, pool_to
     _check_ids("prompt", request.prompt_token_ids, vocab_size)
     _check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
     _check_ids("logit_bias", params.logit_bias or (), vocab_size)
-    _check_ids("eos_token_ids", request.eos_token_ids, vocab_size)
     for word in request.bad_word_ids:
         if not len(word):
             raise HloserveError("bad_words has an entry with no tokens; remove it")

@@ -15,6 +15,7 @@ MAX_STOP_STRINGS = 64
 MAX_BAD_WORDS = 1024
 MAX_STRING_LENGTH = 1024  # of one stop string or bad word
 MAX_STOP_TOKEN_IDS = 1024
+MAX_LOGIT_BIASES = 16_384
 
 # The fields that a model may set, and their values where neither it nor the request does.
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -141,5 +142,5 @@ def _biases(biases: Any) -> dict[int, float] | None:
         _number("an id in logit_bias", token_id, int, 0, math.inf): _number(
             "a value in logit_bias", bias, float, -100, 100
         )
-        for token_id, bias in biases.items()
+        for token_id, bias in _items("logit_bias", biases.items(), MAX_LOGIT_BIASES)
     }

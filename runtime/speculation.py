@@ -12,6 +12,7 @@ PRIOR_ACCEPTANCE = 0.6  # counts as one observation
 KEEP_PER_DRAFT = 0.8  # how much of the evidence outlives a newer draft
 KEEP_PER_STEP = 0.99  # and a step, so that a choice that gave up drafting tries again
 MIN_ACCEPTANCE = 0.2  # a less likely token is not worth even the host's time
+MAX_FREE_TOKENS = 128
 
 
 class Proposer(Protocol):
@@ -41,11 +42,39 @@ class _Evidence:
         self.rejected *= keep
 
 
+class StepCost:
+    """A step waits for the weights, whatever its size, until its arithmetic takes longer.
+
+    Where that happens depends on the machine and the weights' format, so real steps measure it.
+    """
+
+    def __init__(self, free_tokens: float) -> None:
+        self._free_tokens = free_tokens  # a guess, until steps of both kinds have run
+        self._small_step_s = self._token_s = 0.0
+
+    def of(self, num_tokens: int) -> float:
+        """The time of a step, where one of a single token takes about 1."""
+        share = num_tokens / self._free_tokens
+        return max(1 + share / 4, 1 / 4 + share)
+
+    def observe(self, num_tokens: int, seconds: float) -> None:
+        if num_tokens <= self._free_tokens:
+            self._small_step_s = _blend(self._small_step_s, seconds / self.of(num_tokens))
+        elif num_tokens >= 3 * self._free_tokens:
+            self._token_s = _blend(self._token_s, seconds / (num_tokens + self._free_tokens / 4))
+        if self._small_step_s and self._token_s:
+            self._free_tokens = min(max(self._small_step_s / self._token_s, 2), MAX_FREE_TOKENS)
+
+
+def _blend(average: float, sample: float) -> float:
+    """A running mean that one stalled step cannot move far."""
+    return 0.8 * average + 0.2 * min(sample, 2 * average) if average else sample
+
+
 class Speculator:
     def __init__(self, proposer: Proposer, max_length: int, platform: str) -> None:
         self._proposer, self._max_length = proposer, max_length
-        # A step waits for the weights, whatever its size, until arithmetic takes longer.
-        self._free_tokens = 5 if platform == "cpu" else 64
+        self.step_cost = StepCost(free_tokens=6 if platform == "cpu" else 64)
         self._evidence: dict[Choice, _Evidence] = {}
 
     def draft(
@@ -60,7 +89,7 @@ class Speculator:
         num_tokens = sum(chunk.num_tokens for chunk in plan.chunks)
         lengths = self._lengths(decoding, num_tokens, min(plan.spare_tokens, plan.spare_logits))
         drafts = self._proposer.propose(lengths) if lengths else {}
-        return {choice.sequence: draft for choice, draft in drafts.items()}
+        return {choice.sequence: draft for choice, draft in drafts.items() if draft}
 
     def observe(self, choice: Choice, num_drafted: int, num_accepted: int) -> None:
         evidence = self._evidence[choice]
@@ -101,6 +130,4 @@ class Speculator:
         return lengths
 
     def _cost(self, num_tokens: int, depth: int) -> float:
-        """The time of a step and its drafting, where a step of one token takes about 1."""
-        share = num_tokens / self._free_tokens
-        return max(1 + share / 4, 1 / 4 + share) + depth * self._proposer.round_cost
+        return self.step_cost.of(num_tokens) + depth * self._proposer.round_cost

@@ -69,7 +69,7 @@ def test_unseeded_requests_sample(engine):
 def test_stop_tokens_min_tokens_and_ignore_eos(engine):
     def ending(**params):
         forced = {"temperature": 0, "logit_bias": {7: 100, 8: 50}, **params}
-        output = one(engine, request([1], 4, extras={"eos_token_ids": [6, 7]}, **forced))
+        output = one(engine, request([1], 4, extras={"eos_token_ids": [6, 7, 10**6]}, **forced))
         return output.token_ids, output.finish_reason, output.stop_token_id
 
     assert ending() == ((7,), "stop", 7)

@@ -1,10 +1,12 @@
 import random
 from array import array
 
+import pytest
+
 from hloserve.runtime.choice import Job
 from hloserve.runtime.prompt_lookup import MATCH_LENGTHS, look_up
 from hloserve.runtime.sequence import Chunk, Plan
-from hloserve.runtime.speculation import Speculator
+from hloserve.runtime.speculation import Speculator, StepCost
 from tests.runtime.engines import request
 
 
@@ -62,3 +64,11 @@ def test_drafts_shorten_under_load_and_when_drafting_is_costly():
     light = sum(draft_lengths(half))
     assert light > sum(draft_lengths(half, streams=3)) > sum(draft_lengths(half, streams=32)) == 0
     assert light > sum(draft_lengths(half, round_cost=0.4)) > 0
+
+
+@pytest.mark.parametrize("free_tokens", [3, 40])
+def test_step_cost_learns_the_machine_from_its_steps(free_tokens):
+    machine, learned = StepCost(free_tokens), StepCost(6)
+    for num_tokens in [256, 1, 2, 1] * 30:
+        learned.observe(num_tokens, 0.01 * machine.of(num_tokens))
+    assert learned.of(24) == pytest.approx(machine.of(24), rel=0.02)

@@ -85,10 +85,11 @@ def test_restarted_engine_reads_a_known_prompt_from_private_files(tight_session,
 )
 def test_damaged_file_is_a_miss_and_is_written_again(tight_session, tmp_path, damage):
     cold = after_restart(tight_session, tmp_path)
-    first, _, third, *_ = newest_first(tmp_path)
-    third.write_bytes(damage(third.read_bytes(), first.read_bytes()))
+    first, *others = newest_first(tmp_path)
+    for path in others:
+        path.write_bytes(damage(path.read_bytes(), first.read_bytes()))
     warm = after_restart(tight_session, tmp_path)
-    assert (warm.cached_tokens, bits([warm])) == (2 * tight_session.config.block_size, bits([cold]))
+    assert (warm.cached_tokens, bits([warm])) == (tight_session.config.block_size, bits([cold]))
     assert after_restart(tight_session, tmp_path).cached_tokens == 96
 
 

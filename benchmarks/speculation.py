@@ -1,0 +1,90 @@
+"""Decode speed with drafts against plain decoding, interleaved, with the same output checked."""
+
+import argparse
+import statistics
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from hloserve.models.resolve import resolve_bundle
+from hloserve.runtime import Engine, EngineOptions, Request, SamplingParams, Session
+
+TEXT = """\
+Marta keeps bees on the roof of the old printing works. Every spring she carries the hives up six \
+flights of stairs, because the lift has been broken for longer than anyone remembers. The bees do \
+not mind. They fly to the lime trees along the canal and come back heavy, and by July the honey is \
+pale green and tastes faintly of mint. Marta sells it from a folding table on Saturdays, and she \
+writes each label by hand. Last year a storm knocked two hives over, and the neighbours came up in \
+the rain to help her stand them upright. Since then Marta has left a jar outside every door."""
+EDIT = f"Repeat this text, but replace the name Marta with Ines.\n\n{TEXT}"
+QUESTION = "Explain how a refrigerator keeps food cold."
+GREEDY = SamplingParams(max_tokens=128, temperature=0)
+SAMPLED = SamplingParams(max_tokens=128, temperature=0.7, top_p=0.9, seed=0)
+
+
+def chat_request(bundle: Path, message: str, params: SamplingParams) -> Request:
+    tokenizer = Tokenizer.from_file(str(bundle / "tokenizer.json"))
+    text = f"<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n"
+    return Request(tokenizer.encode(text).ids, params, [tokenizer.token_to_id("<|im_end|>")])
+
+
+def useless_drafts_request() -> Request:
+    """The worst case: the reply keeps to 16 tokens, and in the prompt each pair of them leads to
+    a token that the reply never uses, so a lookup nearly always finds a wrong draft."""
+    letters = range(1000, 1016)
+    prompt = [token for a in letters for b in letters for token in (a, b, 2000)]
+    bias = dict.fromkeys(letters, 100.0) | {2000: -100.0}
+    return Request(prompt, replace(GREEDY, temperature=4, seed=0, logit_bias=bias))
+
+
+def compare(name: str, engines: list[Engine], request: Request, rounds: int) -> None:
+    before, ratios, rates = engines[1].stats(), [], []
+    for index in range(rounds):
+        outputs = {e: e.generate([request])[0][0] for e in engines[:: 1 if index % 2 else -1]}
+        plain, drafted = (outputs[engine] for engine in engines)
+        assert plain.token_ids == drafted.token_ids
+        plain_s, drafted_s = (
+            o.timings.finished_s - o.timings.first_token_s for o in (plain, drafted)
+        )
+        ratios.append(plain_s / drafted_s)
+        rates.append((len(plain.token_ids) - 1) / plain_s)
+    after = engines[1].stats()
+    accepted = (after.accepted_draft_tokens - before.accepted_draft_tokens) // rounds
+    proposed = (after.draft_tokens - before.draft_tokens) // rounds
+    print(
+        f"{name}: ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}); "
+        f"plain {statistics.median(rates):.0f} tokens/s; {len(plain.token_ids)} tokens, "
+        f"{accepted} of {proposed} drafts accepted"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--draft_model", help="by default, prompt lookup drafts")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    bundle = resolve_bundle(arguments.model)
+    tasks = {
+        "edit a text": chat_request(bundle, EDIT, GREEDY),
+        "answer, greedy": chat_request(bundle, QUESTION, GREEDY),
+        "answer, sampled": chat_request(bundle, QUESTION, SAMPLED),
+    }
+    if arguments.draft_model:
+        options = EngineOptions(draft_model=resolve_bundle(arguments.draft_model))
+    else:
+        options = EngineOptions(speculative="ngram")
+        tasks["useless drafts"] = useless_drafts_request()
+    with ExitStack() as stack:
+        engines = [
+            stack.enter_context(Engine(stack.enter_context(Session(bundle)), choice))
+            for choice in (EngineOptions(), options)
+        ]
+        for name, request in tasks.items():
+            compare(name, engines, request, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
