@@ -1,5 +1,6 @@
 """A request in progress, and each of its `n` choices."""
 
+import hashlib
 import math
 import secrets
 import time
@@ -61,7 +62,7 @@ class Choice:
         self.scheduled_s: float | None = None
         self.new_logprobs: list[TokenLogprobs] = []
         self.done = False  # its last output has gone
-        self._key = f"{job.seed} {index} ".encode()
+        self._key = int.from_bytes(hashlib.sha256(f"{job.seed} {index}".encode()).digest()[:8])
         self._new_token_ids: list[int] = []
         self._first_token_s: float | None = None
         self._stop_token_id: int | None = None

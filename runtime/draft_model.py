@@ -49,8 +49,10 @@ class DraftModel:
             num_blocks=min(MAX_BLOCKS, target.config.num_blocks),
             max_num_seqs=min(MAX_ROWS, target.config.max_num_seqs),
             platform=target.platform,
+            quantization=target.options.quantization,
+            threads=target.options.threads,
         )
-        self._session, self._sampler = Session(Path(bundle), options), sampler
+        self._session, self._sampler = Session(bundle, options), sampler
         self._config = config = self._session.config
         if config.vocab_size != target.config.vocab_size:
             self._session.close()

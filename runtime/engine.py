@@ -50,7 +50,7 @@ class Engine:
         self._lock = threading.Lock()  # no job enters the inbox once `_stopped` is set
         self._stopped = False
         self._num_submitted = 0  # choices
-        sampler = sampler or HostSampler(self.config.vocab_size)
+        sampler = sampler or HostSampler()
         self._speculator = _make_speculator(session, self.options, sampler)
         self._core = EngineCore(session, self.options, sampler, self._speculator, self._inbox.put)
         self._thread = threading.Thread(target=self._run, name="hloserve-engine", daemon=True)

@@ -8,9 +8,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from hloserve.kernels.cpu.library import best_library
+from hloserve.kernels.cpu.sampling import SamplingKernels
 from hloserve.runtime.outputs import TokenLogprobs
 from hloserve.runtime.sampling_params import SamplingParams
-from hloserve.runtime.token_grid import TokenGrid
 
 NO_TOKEN = -1  # every token was masked, or the logits were not numbers
 GREEDY_BELOW = 1e-5  # a lower temperature would overflow
@@ -23,7 +24,7 @@ class Draw:
 
     row: int  # of the logits
     params: SamplingParams  # with every default filled in
-    key: bytes  # made of the seed and the choice's index
+    key: int  # 64 bits, made of the seed and the choice's index
     token_ids: array  # the sequence so far
     num_prompt_tokens: int
     banned: Sequence[int] = ()
@@ -48,10 +49,10 @@ class Sampler(Protocol):
 
 
 class HostSampler:
-    """Works a row at a time, so a row's result cannot depend on its batch. Not thread-safe."""
+    """Works a row at a time, so a row's result cannot depend on its batch."""
 
-    def __init__(self, vocab_size: int) -> None:
-        self._grid = TokenGrid(vocab_size)
+    def __init__(self) -> None:
+        self._kernels = SamplingKernels(best_library())
 
     def sample(self, logits: Any, draws: Sequence[Draw]) -> list[int]:
         rows = np.asarray(logits)
@@ -67,19 +68,17 @@ class HostSampler:
         if temperature < GREEDY_BELOW:
             token_id = int(scores.argmax())
             return token_id if math.isfinite(scores[token_id]) else NO_TOKEN
-        key = draw.key + len(draw.token_ids).to_bytes(8, "little")
-        top_k, top_p, min_p = params.top_k or 0, params.top_p or 1.0, params.min_p or 0.0
-        drawn = self._grid.draw(scores, key, temperature, top_k, top_p, min_p)
-        return NO_TOKEN if drawn is None else drawn
+        filters = params.top_k or 0, params.top_p or 1.0, params.min_p or 0.0
+        return self._kernels.draw(scores, draw.key, len(draw.token_ids), temperature, *filters)
 
     def _score(self, logits: np.ndarray, query: Query) -> TokenLogprobs:
-        log_total = self._grid.log_sum_exp(logits)
+        log_total, best = self._kernels.rank(logits, query.num_top)
 
         def logprob(token_id: int) -> float:
             # Rounded to f32, which survives a router's JSON. A NaN stays one.
             return max(float(np.float32(float(logits[token_id]) - log_total)), MIN_LOGPROB)
 
-        top = tuple((best, logprob(best)) for best in self._grid.best(logits, query.num_top))
+        top = tuple((token_id, logprob(token_id)) for token_id in best)
         return TokenLogprobs(query.token_id, logprob(query.token_id), top)
 
 

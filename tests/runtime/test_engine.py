@@ -211,7 +211,7 @@ def test_death_is_reported_to_every_request(roomy_session):
         def sample(self, logits, draws):
             raise MemoryError("no room")
 
-    with Engine(roomy_session, sampler=Broken(272)) as engine:
+    with Engine(roomy_session, sampler=Broken()) as engine:
         outputs = engine.generate([request([1], n=2), request([2])])
         assert [o.finish_reason for choices in outputs for o in choices] == ["error"] * 3
         assert isinstance(engine.failure, MemoryError)

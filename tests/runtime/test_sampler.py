@@ -20,7 +20,7 @@ FILTERS = [
 ]
 
 
-def make_draw(key=b"", tokens=(1,), prompt=1, banned=(), allowed=None, **params):
+def make_draw(key=0, tokens=(1,), prompt=1, banned=(), allowed=None, **params):
     params = SamplingParams(**params).with_defaults(NEUTRAL)
     return Draw(0, params, key, array("i", tokens), prompt, banned, allowed)
 
@@ -31,8 +31,8 @@ def random_logits(size, seed=0, scale=3.0):
 
 def sample_many(logits, count, **params):
     filled = make_draw(**params).params
-    draws = [Draw(0, filled, b"%d" % seed, array("i", [1]), 1) for seed in range(count)]
-    return np.array(HostSampler(logits.shape[1]).sample(logits, draws))
+    draws = [Draw(0, filled, seed, array("i", [1]), 1) for seed in range(count)]
+    return np.array(HostSampler().sample(logits, draws))
 
 
 def sorted_reference(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -68,7 +68,7 @@ def test_top_p_keeps_exactly_the_nucleus_of_a_nearly_flat_distribution():
 
 def test_positions_draw_independently():
     draws = [make_draw(tokens=[0] * length) for length in range(1, 801)]
-    samples = HostSampler(8).sample(np.zeros((1, 8), np.float32), draws)
+    samples = HostSampler().sample(np.zeros((1, 8), np.float32), draws)
     assert_follows(np.array(samples), np.full(8, 1 / 8))
 
 
@@ -99,7 +99,7 @@ def test_mask_refuses_tokens_past_its_end():
 
 @pytest.mark.parametrize("params", [{"temperature": 0}, {}, {"top_k": 2, "top_p": 0.5}], ids=str)
 def test_no_token_comes_of_a_full_mask_or_of_nan(params):
-    sampler, logits = HostSampler(300), random_logits(300)
+    sampler, logits = HostSampler(), random_logits(300)
     assert sampler.sample(logits, [make_draw(allowed=np.zeros(1, np.int32), **params)]) == [
         NO_TOKEN
     ]
@@ -112,7 +112,7 @@ def test_log_probabilities_match_a_sorted_log_softmax(size):
     logits = random_logits(size).round(1)  # with ties
     logits[0, 1] = -np.inf
     exact = np.maximum(logits[0] - np.logaddexp.reduce(logits[0].astype(np.float64)), -9999)
-    (scored,) = HostSampler(size).score(logits, [Query(0, 1, 20)])
+    (scored,) = HostSampler().score(logits, [Query(0, 1, 20)])
     best = np.argsort(-logits[0], kind="stable")[:20]
     assert scored.logprob == -9999
     assert [token_id for token_id, _ in scored.top] == best.tolist()
