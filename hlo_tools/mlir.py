@@ -61,6 +61,14 @@ def run_passes(module: Module, pipeline: str) -> None:
     passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
 
 
+def remove_unused(module: Module) -> None:
+    """Also verifies the module. MLIR itself would keep unused calls, but none here has effects."""
+    for op in reversed(body(module)[:-1]):
+        if not any(users(result) for result in op.results):
+            op.erase()
+    run_passes(module, "cse,symbol-dce")
+
+
 def refine(module: Module, types: Sequence[TensorType]) -> Module:
     """Gives the entry's parameters static types, and everything else the shapes that follow."""
     stablehlo.register_stablehlo_passes()

@@ -28,6 +28,7 @@ class Executor:
         assert found.logits_output is not None
         self._executable, self._devices, self._pools = step.executable, devices, found.kv_caches
         self._logits_output, self._roles = found.logits_output, found.roles
+        self._pool_outputs = [p.aliased_output or 0 for p in found.kv_caches]
         self.inputs = StepInputs(
             {role: p.type.shape for role, p in found.roles.items()}, block_size
         )
@@ -57,12 +58,10 @@ class Executor:
             arguments[parameter.index] = pool
         outputs = pjrt.execute(self._executable, arguments)
         logits = outputs[self._logits_output][0]
-        if self._shares_inputs:
-            logits.block_until_ready()
-            for parameter in self._pools:  # the next fill must not change what this step reads
-                outputs[parameter.aliased_output or 0][0].block_until_ready()
-        join = self._devices.join
-        return [join(outputs[p.aliased_output or 0], p.shard_axis) for p in self._pools], logits
+        if self._shares_inputs:  # the next fill must not change what this step reads
+            return [outputs[index][0] for index in self._pool_outputs], logits.block_until_ready()
+        parts = zip(self._pool_outputs, self._pools, strict=True)
+        return [self._devices.join(outputs[index], p.shard_axis) for index, p in parts], logits
 
     def _upload(self, copy: bool = False) -> dict[Role, jax.Array]:
         arrays = {role: np.array(array, copy=copy) for role, array in self.inputs.arrays.items()}

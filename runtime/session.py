@@ -39,7 +39,7 @@ class Session:
             raise HloserveError(
                 f"{bundle} is a bare program; give the folder that also holds its weights"
             )
-        options = sizing.resolve_options(options or SessionOptions())
+        self.options = options = sizing.resolve_options(options or SessionOptions())
         self.platform = options.platform or "cpu"
         devices = pjrt.Devices(self.platform, options.tensor_parallel_size)
         budget = sizing.kv_budget_bytes(program, options, devices)

@@ -61,7 +61,7 @@ def run_pipeline(bytecode: bytes, passes: Iterable[Pass], dump: Path | None = No
             if outcome.replacement is not None:
                 module, outcome.replacement = outcome.replacement, None
             if outcome.changes:
-                mlir.run_passes(module, "cse,symbol-dce")  # these also verify it
+                mlir.remove_unused(module)
             if dump is not None:
                 dump.mkdir(parents=True, exist_ok=True)
                 (dump / f"{number:02}-{step.name}.mlir").write_text(mlir.to_text(module))

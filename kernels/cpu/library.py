@@ -7,6 +7,7 @@ import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -48,12 +49,14 @@ class Library:
     def target(self, kernel: str) -> str:
         return f"hloserve_{self.build}_{kernel}"
 
+    def function(self, name: str, result: Any, *arguments: Any) -> Any:
+        """An exported function, with the given ctypes prototype."""
+        return ctypes.CFUNCTYPE(result, *arguments)((f"hloserve_{name}", self._native))
+
     def call(self, name: str, *arguments: int | np.ndarray) -> int:
         """Calls an exported function, which takes only 64-bit integers and pointers."""
-        function = self._native[f"hloserve_{name}"]
-        function.restype = ctypes.c_int64
         values = (a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments)
-        return function(*map(ctypes.c_int64, values))
+        return self.function(name, ctypes.c_int64, *[ctypes.c_int64] * len(arguments))(*values)
 
     @contextmanager
     def profile(self) -> Iterator[dict[str, float]]:

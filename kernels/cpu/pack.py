@@ -85,12 +85,13 @@ class _Layout:
             directory.append(offset)
             form = (Codec[dtype.upper()], outputs, inputs, codec)
             offset += self._library.call("pack", values, *form, threads, buffer[offset:])
+        directory.append(offset)
         buffer[: 8 * len(directory)].view(np.int64)[:] = directory
         return buffer[:offset]
 
     @property
     def _directory_bytes(self) -> int:
-        return (8 * len(self.entries) // _LINE + 1) * _LINE
+        return (8 * (len(self.entries) + 1) // _LINE + 1) * _LINE
 
     def _form(self, entry: Matrix) -> tuple[int, int, int]:
         *outputs, inputs = recipes.shape_of(entry, self._library.lanes)
@@ -103,6 +104,9 @@ def pack_weights(module: mlir.Module, library: Library, threads: int) -> Outcome
     bound = [(call, _bind(call, layout) | {"threads": threads}) for call in calls(module)]
     if not bound:
         return outcome
+    linears = [attributes for call, attributes in bound if call.kernel is Op.LINEAR]
+    for attributes, following in zip(linears, linears[1:] + linears[:1], strict=True):
+        attributes["next"] = following["matrix"]  # idle threads read it ahead
     entry, parameters = mlir.function(module), parameters_by_value(module)
     weights = Tracer(module).weights
     type = TensorType("ui8", (layout.capacity,))

@@ -10,7 +10,7 @@ namespace hloserve {
 namespace {
 
 constexpr int kKeyTile = 16;  // positions whose keys are interleaved
-constexpr int kRows = 6;  // queries that share one reading of a KV head
+constexpr int kRows = 6;      // queries that share one reading of a KV head
 constexpr int kVectors = kRegisters / 8, kChunk = kVectors * kLanes;
 
 // One KV head of one request.
@@ -47,7 +47,8 @@ class Sequence {
 };
 
 void PrepareHead(const Attention& op, const Heads& from, int64_t token, int64_t head, float* out) {
-  RmsNorm(from.data + token * from.stride + head * op.head_dim, from.norm, op.epsilon, op.head_dim, out);
+  RmsNorm(from.data + token * from.stride + head * op.head_dim, from.norm, op.epsilon, op.head_dim,
+          out);
   if (op.rotary) Rotate(out, op.rotary + token * op.head_dim, op.head_dim, out);
 }
 
@@ -82,7 +83,8 @@ void Score(const Sequence& sequence, const float* q, int64_t head_dim, int64_t b
     for (int v = 0; v < kVectors; ++v) {
       keys[v] = sequence.keys(std::min(at + v * kLanes, last));
       int64_t ahead = at + kChunk + v * kLanes;
-      next[v] = ahead < end ? sequence.keys(ahead) : sequence.values(std::min(begin + v * kLanes, last));
+      next[v] =
+          ahead < end ? sequence.keys(ahead) : sequence.values(std::min(begin + v * kLanes, last));
 #pragma GCC unroll 8
       for (int r = 0; r < kCount; ++r) sums[r][v] = Floats{};
     }
@@ -101,7 +103,8 @@ void Score(const Sequence& sequence, const float* q, int64_t head_dim, int64_t b
     }
 #pragma GCC unroll 32
     for (int i = 0; i < kCount * kVectors; ++i) {
-      Store(sums[i / kVectors][i % kVectors], scores + i / kVectors * stride + i % kVectors * kLanes);
+      Store(sums[i / kVectors][i % kVectors],
+            scores + i / kVectors * stride + i % kVectors * kLanes);
     }
   }
 }
@@ -112,7 +115,8 @@ float Exponentiate(float* scores, int64_t count, int32_t first, int32_t last, fl
   Floats peak = Splat(-INFINITY), total = {};
   Ints at = Iota<Ints>();
   for (int64_t i = 0; i < count; i += kLanes, at += kLanes) {
-    Floats visible = (Words)(at - first) <= uint32_t(last - first) ? Load(scores + i) * scale : Splat(-INFINITY);
+    Floats visible =
+        (Words)(at - first) <= uint32_t(last - first) ? Load(scores + i) * scale : Splat(-INFINITY);
     Store(visible, scores + i);
     peak = Max(peak, visible);
   }
@@ -127,8 +131,8 @@ float Exponentiate(float* scores, int64_t count, int32_t first, int32_t last, fl
 
 // Adds `count` consecutive values, weighted, to one chunk of each query's features.
 template <int kCount, bool kWhole>
-void Mix(const uint16_t* values, const uint16_t* next, int64_t count, int64_t head_dim, int64_t left,
-         const float* weights, int64_t stride, Floats* mixed) {
+void Mix(const uint16_t* values, const uint16_t* next, int64_t count, int64_t head_dim,
+         int64_t left, const float* weights, int64_t stride, Floats* mixed) {
   Floats sums[kCount * kVectors];
 #pragma GCC unroll 32
   for (int i = 0; i < kCount * kVectors; ++i) sums[i] = mixed[i];
@@ -152,11 +156,14 @@ void Mix(const uint16_t* values, const uint16_t* next, int64_t count, int64_t he
 // A sequence's queries are numbered token by token, and within a token by head.
 template <int kCount>
 void Attend(const Attention& op, const Sequence& sequence, int64_t first_query) {
-  int64_t group = op.heads / op.kv_heads, head_dim = op.head_dim, chunks = CeilDiv(head_dim, kChunk);
+  int64_t group = op.heads / op.kv_heads, head_dim = op.head_dim,
+          chunks = CeilDiv(head_dim, kChunk);
   auto token = [&](int r) { return sequence.first_token + (first_query + r) / group; };
   auto head = [&](int r) { return sequence.head * group + (first_query + r) % group; };
   auto last = [&](int r) { return sequence.first_position + (first_query + r) / group; };
-  auto first = [&](int r) { return op.window > 0 ? std::max<int64_t>(last(r) + 1 - op.window, 0) : 0; };
+  auto first = [&](int r) {
+    return op.window > 0 ? std::max<int64_t>(last(r) + 1 - op.window, 0) : 0;
+  };
   int64_t begin = first(0) / kKeyTile * kKeyTile, end = last(kCount - 1) + 1;
   int64_t stride = RoundUp(end - begin, kChunk) + kLanes;  // the extra spreads rows over cache sets
 
@@ -167,13 +174,15 @@ void Attend(const Attention& op, const Sequence& sequence, int64_t first_query) 
   for (int r = 0; r < kCount; ++r) PrepareHead(op, op.q, token(r), head(r), q + r * head_dim);
   Score<kCount>(sequence, q, head_dim, begin, end, scores, stride);
   for (int r = 0; r < kCount; ++r) {
-    totals[r] = Exponentiate(scores + r * stride, end - begin, first(r) - begin, last(r) - begin, op.scale);
+    totals[r] =
+        Exponentiate(scores + r * stride, end - begin, first(r) - begin, last(r) - begin, op.scale);
   }
 
   std::fill_n(mixed, kCount * chunks * kVectors, Floats{});
   for (int64_t at = begin, count; at < end; at += count) {
     count = std::min(op.block_size - at % op.block_size, end - at);
-    const uint16_t *values = sequence.values(at), *next = sequence.values(std::min(at + count, end - 1));
+    const uint16_t *values = sequence.values(at),
+                   *next = sequence.values(std::min(at + count, end - 1));
     for (int64_t d = 0; d < head_dim; d += kChunk) {
       auto mix = d + kChunk <= head_dim ? Mix<kCount, true> : Mix<kCount, false>;
       mix(values + d, next + d, count, head_dim, head_dim - d, scores + at - begin, stride,
@@ -201,8 +210,10 @@ void Check(const Attention& op) {
   for (int64_t r = 0; r < op.num_requests; ++r) {
     int64_t tokens = int64_t(op.query_starts[r + 1]) - op.query_starts[r];
     Require(tokens >= 0 && op.query_starts[r + 1] <= op.tokens, "query_start_loc is out of range");
-    Require(op.seq_lens[r] >= tokens && op.seq_lens[r] <= pages * op.block_size, "seq_lens is out of range");
-    for (int32_t block : op.block_tables.subspan(r * pages, CeilDiv(op.seq_lens[r], op.block_size))) {
+    Require(op.seq_lens[r] >= tokens && op.seq_lens[r] <= pages * op.block_size,
+            "seq_lens is out of range");
+    for (int32_t block :
+         op.block_tables.subspan(r * pages, CeilDiv(op.seq_lens[r], op.block_size))) {
       Require(block >= 0 && block < op.num_blocks, "block_tables has a block id out of range");
     }
   }
@@ -224,7 +235,8 @@ void Run(const Attention& op) {
     for (int64_t head = 0; head < op.kv_heads; ++head) {
       if (queries > kRows) writes.push_back({request, head, 0, 0, true});
       for (int64_t first = 0; first < queries; first += kRows) {
-        tasks.push_back({request, head, first, std::min<int64_t>(kRows, queries - first), queries <= kRows});
+        tasks.push_back(
+            {request, head, first, std::min<int64_t>(kRows, queries - first), queries <= kRows});
       }
     }
   }
@@ -234,7 +246,8 @@ void Run(const Attention& op) {
       Sequence sequence(op, task.request, task.head);
       if (task.writes) WriteKv(op, sequence);
       if (task.count == 0) return;
-      WithConstant<kRows>(task.count, [&]<int kCount>() { Attend<kCount>(op, sequence, task.first_query); });
+      WithConstant<kRows>(task.count,
+                          [&]<int kCount>() { Attend<kCount>(op, sequence, task.first_query); });
     });
   }
 }

@@ -72,7 +72,8 @@ class Call {
     Require(buffer.element_type() == type, "a kernel's buffer has the wrong element type");
     Require(buffer.dimensions().size() > 0 && buffer.element_count() > 0,
             "a kernel's buffer is a scalar or is empty");
-    return {static_cast<T*>(buffer.untyped_data()), buffer.dimensions(), int64_t(buffer.element_count())};
+    return {static_cast<T*>(buffer.untyped_data()), buffer.dimensions(),
+            int64_t(buffer.element_count())};
   }
 
   ffi::RemainingArgs operands_;

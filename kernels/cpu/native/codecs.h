@@ -8,7 +8,7 @@
 
 namespace hloserve {
 
-constexpr int kFloatGroup = 4;  // a part is one input, and weights are Floats
+constexpr int kFloatGroup = 4;   // a part is one input, and weights are Floats
 constexpr int kQuantGroup = 64;  // a part is four inputs, and weights are Bytes that share a scale
 
 template <int kGroupInputs, int kGroupVectors>
@@ -79,9 +79,8 @@ struct LosslessReader : Reader<kFloatGroup, 3> {
       first = lanes == lane ? value : first;
       second = lanes + kVectorBytes == lane ? value : second;
     }
-    auto split = [&](int i, Words pairs) __attribute__((always_inline)) {
-      use(i, LowBf16(pairs), HighBf16(pairs));
-    };
+    auto split = [&](int i, Words pairs)
+                     __attribute__((always_inline)) { use(i, LowBf16(pairs), HighBf16(pairs)); };
     split(0, ZipLow(At<Bytes>(0), first));
     split(1, ZipHigh(At<Bytes>(0), first));
     split(2, ZipLow(At<Bytes>(1), second));

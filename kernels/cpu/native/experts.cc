@@ -16,7 +16,9 @@ struct Choice {
 void Route(const Experts& op, int64_t row, Choice* chosen) {
   thread_local Scratch scratch;
   const float* logits = op.router_logits + row * op.num_experts;
-  auto rank = [&](int64_t e) { return std::pair(std::isnan(logits[e]) ? INFINITY : -logits[e], e); };
+  auto rank = [&](int64_t e) {
+    return std::pair(std::isnan(logits[e]) ? INFINITY : -logits[e], e);
+  };
   int64_t* order = scratch.Get<int64_t>(op.num_experts);
   std::iota(order, order + op.num_experts, 0);
   std::partial_sort(order, order + op.top_k, order + op.num_experts,
@@ -34,10 +36,20 @@ void AddExpert(const Experts& op, std::span<const Choice> choices) {
   const Matrix& down = op.weights.matrix(index + 1, op.expert_width);
   float* x = scratch.Get<float>(rows * (op.width + op.expert_width));
   float* hidden = x + rows * op.width;
-  for (int64_t r = 0; r < rows; ++r) std::copy_n(op.x + choices[r].row * op.width, op.width, x + r * op.width);
-  Run(Linear{.matrix = gated, .x = x, .out = hidden, .rows = rows, .width = op.expert_width,
-             .threads = op.threads, .activation = Activation::kSilu});
-  Run(Linear{.matrix = down, .x = hidden, .out = x, .rows = rows, .width = op.width,
+  for (int64_t r = 0; r < rows; ++r)
+    std::copy_n(op.x + choices[r].row * op.width, op.width, x + r * op.width);
+  Run(Linear{.matrix = gated,
+             .x = x,
+             .out = hidden,
+             .rows = rows,
+             .width = op.expert_width,
+             .threads = op.threads,
+             .activation = Activation::kSilu});
+  Run(Linear{.matrix = down,
+             .x = hidden,
+             .out = x,
+             .rows = rows,
+             .width = op.width,
              .threads = op.threads});
   ParallelFor(ThreadsFor(op.threads, rows * op.width), rows, [&](int64_t r) {
     float* out = op.out + choices[r].row * op.width;

@@ -18,8 +18,13 @@ void linear(const Call& call) {
   auto x = call.Rows(call.operand(0));
   auto out = call.Rows(call.result(0));
   const Matrix& matrix = call.weights.matrix(call.integer("matrix"), x.width());
+  ReadAhead(call.weights.start(call.integer("next")), call.weights.size(call.integer("next")));
   Run(Linear{
-      .matrix = matrix, .x = x.data, .out = out.data, .rows = call.rows, .width = out.width(),
+      .matrix = matrix,
+      .x = x.data,
+      .out = out.data,
+      .rows = call.rows,
+      .width = out.width(),
       .threads = call.threads,
       .norm = call.weights.vector(call.integer("norm"), x.width()),
       .epsilon = call.number("epsilon"),
@@ -34,11 +39,14 @@ void embedding(const Call& call) {
   auto ids = call.Rows(call.operand<int32_t>(0), 1);
   auto out = call.Rows(call.result(0));
   const Matrix& matrix = call.weights.matrix(call.integer("matrix"), out.width());
-  auto output = [&](int64_t row) { return std::clamp<int64_t>(ids.data[row], 0, matrix.outputs - 1); };
+  auto output = [&](int64_t row) {
+    return std::clamp<int64_t>(ids.data[row], 0, matrix.outputs - 1);
+  };
   for (int64_t row = 0; row < call.rows; ++row) {
     Require(output(row) == ids.data[row] || call.integer("clamp"), "a token id is out of range");
   }
-  ForRows(call, out.width() * kLanes, [&](int64_t row) { ReadOutput(matrix, output(row), out.row(row)); });
+  ForRows(call, out.width() * kLanes,
+          [&](int64_t row) { ReadOutput(matrix, output(row), out.row(row)); });
 }
 
 // (x)
@@ -62,7 +70,8 @@ void rotary_table(const Call& call) {
   auto frequencies = call.operand(1);
   auto out = call.Rows(call.result(0), 2 * frequencies.size);
   float scale = call.number("scale");
-  for (int32_t position : positions.span().first(call.rows)) Require(position >= 0, "a position is negative");
+  for (int32_t position : positions.span().first(call.rows))
+    Require(position >= 0, "a position is negative");
   ForRows(call, 16 * out.width(), [&](int64_t row) {
     for (int64_t i = 0; i < frequencies.size; ++i) {
       float angle = positions.data[row] * frequencies.data[i];
@@ -79,7 +88,8 @@ void rotary(const Call& call) {
   int64_t size = table.width();
   Require(size % 2 == 0 && x.width() % size == 0, "a rotary table does not match its heads");
   ForRows(call, x.width(), [&](int64_t row) {
-    for (int64_t at = 0; at < x.width(); at += size) Rotate(x.row(row) + at, table.row(row), size, out.row(row) + at);
+    for (int64_t at = 0; at < x.width(); at += size)
+      Rotate(x.row(row) + at, table.row(row), size, out.row(row) + at);
   });
 }
 
@@ -90,7 +100,8 @@ void gated_activation(const Call& call) {
   auto activation = Activation(call.integer("activation"));
   ForRows(call, out.width(), [&](int64_t row) {
     for (int64_t at = 0, left = out.width(); left > 0; at += kLanes, left -= kLanes) {
-      Floats gated = Gate(activation, LoadUpTo(gate.row(row) + at, left), LoadUpTo(up.row(row) + at, left));
+      Floats gated =
+          Gate(activation, LoadUpTo(gate.row(row) + at, left), LoadUpTo(up.row(row) + at, left));
       StoreUpTo(gated, out.row(row) + at, left);
     }
   });
@@ -110,7 +121,8 @@ void paged_attention(const Call& call) {
   auto heads = [&](int index, int64_t count, const char* offset_name, int64_t norm) {
     auto from = call.Rows(call.operand(index));
     int64_t offset = call.integer(offset_name);
-    Require(offset >= 0 && offset <= from.width() - count * head_dim, "heads lie outside their operand");
+    Require(offset >= 0 && offset <= from.width() - count * head_dim,
+            "heads lie outside their operand");
     return Heads{from.data + offset, from.width(), call.weights.vector(norm, head_dim)};
   };
   Attention op = {
@@ -118,12 +130,21 @@ void paged_attention(const Call& call) {
       .k = heads(1, kv_heads, "k_offset", call.integer("k_norm")),
       .v = heads(2, kv_heads, "v_offset", -1),
       .rotary = call.num_operands() > 8 ? call.Rows(call.operand(8), head_dim).data : nullptr,
-      .epsilon = call.number("epsilon"), .scale = call.number("scale"), .out = out.data,
-      .tokens = call.rows, .heads = out.dims[1], .kv_heads = kv_heads, .head_dim = head_dim,
+      .epsilon = call.number("epsilon"),
+      .scale = call.number("scale"),
+      .out = out.data,
+      .tokens = call.rows,
+      .heads = out.dims[1],
+      .kv_heads = kv_heads,
+      .head_dim = head_dim,
       .window = call.integer("window"),
-      .pool = pool.data, .num_blocks = pool.dims[0], .block_size = pool.dims[1],
-      .query_starts = call.operand<int32_t>(4).span(), .seq_lens = call.operand<int32_t>(5).span(),
-      .block_tables = call.operand<int32_t>(6).span(), .num_requests = distribution.data[2],
+      .pool = pool.data,
+      .num_blocks = pool.dims[0],
+      .block_size = pool.dims[1],
+      .query_starts = call.operand<int32_t>(4).span(),
+      .seq_lens = call.operand<int32_t>(5).span(),
+      .block_tables = call.operand<int32_t>(6).span(),
+      .num_requests = distribution.data[2],
       .threads = call.threads,
   };
   Run(op);
@@ -135,11 +156,18 @@ void experts(const Call& call) {
   auto x = call.Rows(call.operand(0)), router = call.Rows(call.operand(1));
   Require(call.integer("expert_width") > 0, "an expert has no width");
   Run(Experts{
-      .weights = call.weights, .first = call.integer("experts"), .x = x.data,
-      .router_logits = router.data, .out = call.Rows(call.result(0), x.width()).data,
-      .rows = call.rows, .width = x.width(), .num_experts = router.width(),
-      .expert_width = call.integer("expert_width"), .top_k = call.integer("top_k"),
-      .normalize = call.integer("normalize") != 0, .threads = call.threads,
+      .weights = call.weights,
+      .first = call.integer("experts"),
+      .x = x.data,
+      .router_logits = router.data,
+      .out = call.Rows(call.result(0), x.width()).data,
+      .rows = call.rows,
+      .width = x.width(),
+      .num_experts = router.width(),
+      .expert_width = call.integer("expert_width"),
+      .top_k = call.integer("top_k"),
+      .normalize = call.integer("normalize") != 0,
+      .threads = call.threads,
   });
 }
 
@@ -148,7 +176,8 @@ void select_rows(const Call& call) {
   auto x = call.Rows(call.operand(0));
   auto indices = call.operand<int32_t>(1);
   auto out = call.result(0);
-  Require(out.rows() == indices.size && out.width() == x.width(), "selected rows do not fit their buffer");
+  Require(out.rows() == indices.size && out.width() == x.width(),
+          "selected rows do not fit their buffer");
   int32_t count = indices.size;
   while (count > 1 && indices.data[count - 1] == 0) --count;
   for (int32_t i = 0; i < count; ++i) {
@@ -159,7 +188,8 @@ void select_rows(const Call& call) {
 }
 
 template <void kKernel(const Call&)>
-ffi::Error Handle(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
+ffi::Error Handle(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
   try {
     auto label = attributes.get<std::string_view>("label");
     ProfileScope timed(label.has_value() ? *label : "unlabelled");

@@ -1,15 +1,14 @@
 #include "linear.h"
 
 #include "parallel.h"
+#include "system.h"
 #include "tiles.h"
 
 namespace hloserve {
 namespace {
 
-static int Env(const char* n, int d) { auto v = getenv(n); return v ? atoi(v) : d; }
-static const int kPrefetchDistance = Env("PFD", 1024);
-static const int kStreamCap = Env("STREAMS", 4);
-static const int kExpandAbove = Env("EXPAND", 32);  // rows; past this, decoding a panel once to f32 pays
+constexpr int kPrefetchDistance = 2048;  // bytes, in each stream
+constexpr int kExpandAbove = 32;         // rows; past this, decoding a panel once to f32 pays
 
 // Rows, cut into tiles of nearly equal size.
 struct Tiling {
@@ -25,7 +24,8 @@ void Convert(float* values, QuantInputs& out) {
   using Chars = int8_t __attribute__((vector_size(kLanes)));
   Hadamard(values);
   Floats peak = {}, total = {};
-  for (int i = 0; i < kQuantGroup; i += kLanes) peak = Max(peak, Max(Load(values + i), -Load(values + i)));
+  for (int i = 0; i < kQuantGroup; i += kLanes)
+    peak = Max(peak, Max(Load(values + i), -Load(values + i)));
   out.scale = Largest(peak) / 127;
   float inverse = out.scale > 0 ? 1 / out.scale : 0;
   for (int i = 0; i < kQuantGroup; i += kLanes) {
@@ -85,7 +85,8 @@ void MultiplyStreaming(const Linear& op) {
   const Inputs<R>* x = PrepareInputs<R>(op, Tiling(kRows, kRows));
   int64_t panels = op.matrix.num_panels(), groups = op.matrix.depth() / R::kGroup;
   int64_t shares = std::min<int64_t>(op.threads, panels);
-  int64_t steps = CeilDiv(CeilDiv(panels, shares), std::min(kStreams, kStreamCap));
+  int64_t steps = CeilDiv(CeilDiv(panels, shares), kStreams);
+  Lookahead ahead = {.offset = kPrefetchDistance, .drift = 0, .bypasses_cache = CanBypassCache()};
   // A thread's share of panels is cut into runs of `steps`, and it walks the runs side by side.
   ParallelFor(shares, shares * steps, [&](int64_t task) {
     int64_t share = task / steps, first = panels * share / shares + task % steps;
@@ -95,7 +96,7 @@ void MultiplyStreaming(const Linear& op) {
     for (int s = 0; s < streams; ++s) starts[s] = op.matrix.panel(first + s * steps);
     Floats sums[kStreams][kRows * 2];
     WithConstant<kStreams>(streams, [&]<int kCount>() {
-      MultiplyTile<R, kRows, kCount>(starts, x, groups, {kPrefetchDistance, 0}, sums[0]);
+      MultiplyTile<R, kRows, kCount>(starts, x, groups, ahead, sums[0]);
     });
     for (int s = 0; s < streams; ++s) Finish(op, first + s * steps, 0, kRows, sums[s]);
   });
@@ -108,7 +109,8 @@ const uint8_t* Expand(const uint8_t* panel, int64_t depth) {
   R reader;
   reader.Open(panel);
   for (int64_t g = 0; g < depth / R::kGroup; ++g, out += 2 * R::kGroup) {
-    reader.Read([&](int i, Floats left, Floats right) { out[2 * i] = left, out[2 * i + 1] = right; });
+    reader.Read(
+        [&](int i, Floats left, Floats right) { out[2 * i] = left, out[2 * i + 1] = right; });
   }
   return reinterpret_cast<const uint8_t*>(start);
 }
@@ -144,7 +146,8 @@ void Run(const Linear& op) {
   if (op.rows == 0) return;
   WithReader(op.matrix.codec, [&]<class R>() {
     if (op.rows <= kTileRows<R>) {
-      return WithConstant<kTileRows<R>>(op.rows, [&]<int kRows>() { MultiplyStreaming<R, kRows>(op); });
+      return WithConstant<kTileRows<R>>(op.rows,
+                                        [&]<int kRows>() { MultiplyStreaming<R, kRows>(op); });
     }
     if constexpr (!R::kQuantized) {
       if (op.rows > kExpandAbove) return MultiplyCached<R, F32Reader>(op);
@@ -166,12 +169,14 @@ void ReadOutput(const Matrix& matrix, int64_t output, float* out) {
         float scale = (is_right ? HighBf16(scales) : LowBf16(scales))[lane];
         reader.Read([&](int i, Bytes left, Bytes right) {
           for (int j = 0; j < 4; ++j) {
-            values[4 * i + j] = int8_t((is_right ? right : left)[4 * lane + j] - kWeightOffset) * scale;
+            values[4 * i + j] =
+                int8_t((is_right ? right : left)[4 * lane + j] - kWeightOffset) * scale;
           }
         });
         Hadamard(values);
       } else {
-        reader.Read([&](int i, Floats left, Floats right) { values[i] = (is_right ? right : left)[lane]; });
+        reader.Read(
+            [&](int i, Floats left, Floats right) { values[i] = (is_right ? right : left)[lane]; });
       }
       std::copy_n(values, std::min<int64_t>(R::kGroup, matrix.inputs - first), out + first);
     }

@@ -26,7 +26,8 @@ struct Source {
   float Value(int output, int64_t input) const {
     if (type == Codec::kF32) return Bits<float>(output, input);
     uint16_t bits = Bits<uint16_t>(output, input);
-    return type == Codec::kF16 ? Widen(Halves{bits})[0] : std::bit_cast<float>(uint32_t(bits) << 16);
+    return type == Codec::kF16 ? Widen(Halves{bits})[0]
+                               : std::bit_cast<float>(uint32_t(bits) << 16);
   }
 };
 
@@ -50,7 +51,8 @@ struct LosslessPlan {
 LosslessPlan PlanLossless(const Source& source, int64_t depth) {
   std::array<int64_t, 256> counts = {};
   for (int output = 0; output < kPanel; ++output) {
-    for (int64_t input = 0; input < depth; ++input) ++counts[source.Bits<uint16_t>(output, input) >> 8];
+    for (int64_t input = 0; input < depth; ++input)
+      ++counts[source.Bits<uint16_t>(output, input) >> 8];
   }
   LosslessPlan plan;
   auto& order = plan.by_frequency;
@@ -69,12 +71,14 @@ void PackLossless(const Source& source, int64_t depth, const LosslessPlan& plan,
   Store(plan.header_bytes, panel + kVectorBytes);
   auto* escape = reinterpret_cast<Escape*>(panel + LosslessReader::kEscapesAt);
   uint8_t* data = panel + plan.header_bytes;
-  for (uint32_t group = 0; group < depth / kFloatGroup; ++group, data += LosslessReader::kGroupBytes) {
+  for (uint32_t group = 0; group < depth / kFloatGroup;
+       ++group, data += LosslessReader::kGroupBytes) {
     for (uint8_t lane = 0; lane < kVectorBytes; ++lane) {
       uint8_t indices = 0;
       for (uint8_t half = 0; half < 2; ++half) {
         int output = PairedOutput(lane / 16 * 8 + lane % 8);  // undoes ZipLow and ZipHigh
-        uint16_t bits = source.Bits<uint16_t>(output, group * kFloatGroup + 2 * half + lane / 8 % 2);
+        uint16_t bits =
+            source.Bits<uint16_t>(output, group * kFloatGroup + 2 * half + lane / 8 % 2);
         uint8_t high_byte = bits >> 8;
         if (rank[high_byte] >= 16) *escape++ = {group, half, lane, high_byte, 0};
         indices |= rank[high_byte] % 16 << 4 * half;
@@ -116,7 +120,8 @@ Floats BestScale(const Group& group) {
   Floats peak = {}, best = {}, least = Splat(INFINITY);
   for (Floats x : group) peak = x * x > peak * peak ? x : peak;
   for (int trial = -6; trial < 10; ++trial) {
-    float end = -127.f - trial * (kCodec == Codec::kInt8 ? 0.4f : 3.5f) + (kCodec == Codec::kInt8) * 2;
+    float end =
+        -127.f - trial * (kCodec == Codec::kInt8 ? 0.4f : 3.5f) + (kCodec == Codec::kInt8) * 2;
     Floats scale = HighBf16((Words)(peak / end) + 0x8000), inverse = Inverse(scale), error = {};
     for (Floats x : group) {
       Floats difference = x - Nearest<kCodec>(x * inverse).level * scale;
@@ -137,7 +142,8 @@ void PackQuantized(const Source& source, int64_t depth, uint8_t* panel) {
       Group group;
       for (int lane = 0; lane < kLanes; ++lane) {
         float values[kQuantGroup];
-        for (int i = 0; i < kQuantGroup; ++i) values[i] = source.Value(side * kLanes + lane, first + i);
+        for (int i = 0; i < kQuantGroup; ++i)
+          values[i] = source.Value(side * kLanes + lane, first + i);
         Hadamard(values);
         for (int i = 0; i < kQuantGroup; ++i) group[i][lane] = values[i];
       }
@@ -178,7 +184,8 @@ HLOSERVE_EXPORT int64_t hloserve_packed_bound(Codec codec, int64_t outputs, int6
 // lossless matrix bf16, and only quantising changes a type. Where the lossless form would not be
 // the smaller, it writes plain bf16.
 HLOSERVE_EXPORT int64_t hloserve_pack(const uint8_t* values, Codec type, int64_t outputs,
-                                      int64_t inputs, Codec codec, int64_t threads, uint8_t* entry) {
+                                      int64_t inputs, Codec codec, int64_t threads,
+                                      uint8_t* entry) {
   Matrix& m = *new (entry) Matrix{codec, outputs, inputs};
   if (codec == Codec::kVector) {
     std::memcpy(entry + sizeof m, values, 4 * inputs);

@@ -11,20 +11,46 @@
 namespace hloserve {
 namespace {
 
-constexpr auto kSpinTime = std::chrono::microseconds(1500);  // outlasts the host's work between steps
+constexpr auto kSpinTime =
+    std::chrono::microseconds(1500);  // outlasts the host's work between steps
 
 // Returns whether `ready()` came true within `patience`. It yields, in case cores are shared.
-template <class Ready>
-bool Spin(std::chrono::nanoseconds patience, Ready ready) {
+bool Spin(std::chrono::nanoseconds patience, auto ready, auto meanwhile) {
   for (auto start = std::chrono::steady_clock::now();;) {
     for (int i = 0; i < 512; ++i) {
       if (ready()) return true;
-      Pause();
+      meanwhile();
     }
     if (std::chrono::steady_clock::now() - start > patience) return false;
     std::this_thread::yield();
   }
 }
+
+constexpr intptr_t kReadAheadBytes = 8 << 20;  // well within a last-level cache
+
+std::atomic<intptr_t> ahead_start{0}, ahead_size{0};
+
+// A worker's progress through the memory named by `ReadAhead`. A prefetch never faults, so it may
+// run past that memory's end, into the weights that follow.
+class Fetcher {
+ public:
+  void Aim(int self, int threads) {
+    intptr_t start = ahead_start.load(std::memory_order_relaxed);
+    start += ahead_size.load(std::memory_order_relaxed) * self / threads;
+    end_ = start == 0 ? 0 : start + kReadAheadBytes / std::max(threads - 1, 1);
+    if (next_ < start || next_ > end_) next_ = start;
+  }
+
+  void Step() {
+    if (next_ >= end_) return Pause();
+    for (int i = 0; i < 8; ++i, next_ += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
+    }
+  }
+
+ private:
+  intptr_t next_ = 0, end_ = 0;
+};
 
 class Pool {
  public:
@@ -44,7 +70,7 @@ class Pool {
     }
     // Only claimed indices are waited for, so a worker that is slow to wake delays nobody.
     Drain(0);
-    Spin(std::chrono::nanoseconds::max(), [&] { return unfinished_.load() == 0; });
+    Spin(std::chrono::nanoseconds::max(), [&] { return unfinished_.load() == 0; }, [] { Pause(); });
   }
 
  private:
@@ -69,10 +95,13 @@ class Pool {
   void Work(int self) {
     SetFloatMode(kFlushSubnormals);
     auto& calls = shares_[self].calls;
+    Fetcher fetcher;
     for (int seen = 0;;) {
-      if (!Spin(kSpinTime, [&] { return calls.load() != seen; })) calls.wait(seen);
+      auto called = [&] { return calls.load() != seen; };
+      if (!Spin(kSpinTime, called, [&] { fetcher.Step(); })) calls.wait(seen);
       seen = calls.load();
       Drain(self);
+      fetcher.Aim(self, threads_.load(std::memory_order_relaxed));
     }
   }
 
@@ -87,7 +116,13 @@ class Pool {
 
 }  // namespace
 
-void RunParallel(int threads, int64_t count, void (*run)(const void*, int64_t), const void* closure) {
+void ReadAhead(const void* start, int64_t size) {
+  ahead_start.store(reinterpret_cast<intptr_t>(start), std::memory_order_relaxed);
+  ahead_size.store(size, std::memory_order_relaxed);
+}
+
+void RunParallel(int threads, int64_t count, void (*run)(const void*, int64_t),
+                 const void* closure) {
   static Pool& pool = *new Pool;  // never destroyed: its workers outlive main
   uint64_t mode = FloatMode();
   SetFloatMode(kFlushSubnormals);

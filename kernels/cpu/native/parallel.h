@@ -10,7 +10,8 @@ namespace hloserve {
 
 constexpr int kMaxThreads = 512;
 
-void RunParallel(int threads, int64_t count, void (*run)(const void*, int64_t), const void* closure);
+void RunParallel(int threads, int64_t count, void (*run)(const void*, int64_t),
+                 const void* closure);
 
 // Calls `body(i)` for each i below `count`, and returns when all have ended. Thread t starts on the
 // t-th of `threads` equal runs of indices, in order, and then helps the others. `body` must not
@@ -20,6 +21,10 @@ void ParallelFor(int threads, int64_t count, const Body& body) {
   auto run = [](const void* closure, int64_t i) { (*static_cast<const Body*>(closure))(i); };
   RunParallel(threads, count, run, &body);
 }
+
+// Names the memory that the next loop but one will read, in equal shares. Decoding is bound by
+// memory, so idle workers fetch it into cache while the caller is busy in XLA or in Python.
+void ReadAhead(const void* start, int64_t size);
 
 // Waking threads costs about as much as touching this many values.
 inline int ThreadsFor(int threads, int64_t values) { return values < 16384 ? 1 : threads; }

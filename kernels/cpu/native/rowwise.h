@@ -12,7 +12,8 @@ enum class Activation : int64_t { kNone, kSilu, kGeluTanh };
 // Both activations are x * sigmoid(f(x)).
 HLOSERVE_INLINE Floats Gate(Activation activation, Floats gate, Floats up) {
   Floats logit = gate;
-  if (activation == Activation::kGeluTanh) logit = (gate + 0.044715f * gate * gate * gate) * 1.5957691f;
+  if (activation == Activation::kGeluTanh)
+    logit = (gate + 0.044715f * gate * gate * gate) * 1.5957691f;
   return gate / (1.f + Exp(-logit)) * up;
 }
 
@@ -26,7 +27,8 @@ inline void RmsNorm(const float* x, const float* weight, float epsilon, int64_t 
   }
   float scale = 1.f / std::sqrt(Sum(squares) / size + epsilon);
   for (int64_t i = 0; i < size; i += kLanes) {
-    StoreUpTo(LoadUpTo(x + i, size - i) * scale * LoadUpTo(weight + i, size - i), out + i, size - i);
+    StoreUpTo(LoadUpTo(x + i, size - i) * scale * LoadUpTo(weight + i, size - i), out + i,
+              size - i);
   }
 }
 

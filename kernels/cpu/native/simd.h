@@ -83,7 +83,9 @@ HLOSERVE_INLINE float Reduce(Floats v, Combine combine) {
   }
   return v[0];
 }
-HLOSERVE_INLINE float Sum(Floats v) { return Reduce(v, [](Floats a, Floats b) { return a + b; }); }
+HLOSERVE_INLINE float Sum(Floats v) {
+  return Reduce(v, [](Floats a, Floats b) { return a + b; });
+}
 HLOSERVE_INLINE float Largest(Floats v) {
   return Reduce(v, [](Floats a, Floats b) { return Max(a, b); });
 }
@@ -137,7 +139,8 @@ HLOSERVE_INLINE Words ZipLow(Bytes a, Bytes b) { return (Words)vzip1q_u8(a, b); 
 HLOSERVE_INLINE Words ZipHigh(Bytes a, Bytes b) { return (Words)vzip2q_u8(a, b); }
 HLOSERVE_INLINE Ints Dot4(Ints sum, Bytes w, Ints x) {
   int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
-  return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+  return vpadalq_s16(sum,
+                     vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 }
 #endif
 

@@ -18,6 +18,14 @@ void ZeroLazily(uint8_t* data, size_t size) {
   madvise(data + head, body, MADV_HUGEPAGE);
 }
 
+bool CanBypassCache() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // 0 for the baseline, 1 for AVX2 and 2 for AVX-512. Ask the baseline build, which runs anywhere.
 HLOSERVE_EXPORT int64_t hloserve_best_build() {
 #if defined(__x86_64__)

@@ -3,9 +3,6 @@
 
 #include "codecs.h"
 
-#ifndef PF_LEVEL
-#define PF_LEVEL 2
-#endif
 namespace hloserve {
 
 // A tile of activations is stored group by group, and within a group row by row, in these forms.
@@ -22,12 +19,12 @@ using Inputs = std::conditional_t<R::kQuantized, QuantInputs, FloatInputs>;
 
 // The most rows whose sums fit in registers beside what the reader needs.
 template <class R>
-constexpr int kTileRows = R::kQuantized                 ? kRegisters * 3 / 16
+constexpr int kTileRows = R::kQuantized                  ? kRegisters * 3 / 16
                           : std::is_same_v<R, F32Reader> ? kRegisters * 3 / 8
                                                          : kRegisters / 4;
 
 // With few rows the loop waits for memory, which serves several distant streams faster than one.
-constexpr int kMaxStreams = kRegisters == 32 ? 4 : 3;
+constexpr int kMaxStreams = 3;
 template <class R>
 constexpr int StreamsFor(int rows) {
   return std::clamp(kTileRows<R> / rows, 1, kMaxStreams);
@@ -36,6 +33,7 @@ constexpr int StreamsFor(int rows) {
 // Each stream prefetches at `offset` from where it reads; the offset changes by `drift` a group.
 struct Lookahead {
   intptr_t offset, drift;
+  bool bypasses_cache = false;  // so that weights read once do not evict Python and XLA
 };
 
 template <class R, int kRows>
@@ -90,7 +88,8 @@ __attribute__((noinline)) void MultiplyTile(const uint8_t* const* panels, const 
       uintptr_t wanted = reinterpret_cast<uintptr_t>(readers[s].data) + ahead.offset;
 #pragma GCC unroll 64
       for (int at = 0; at < kPrefetchBytes; at += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(wanted + at), 0, PF_LEVEL);
+        auto* line = reinterpret_cast<const void*>(wanted + at);
+        ahead.bypasses_cache ? __builtin_prefetch(line, 0, 0) : __builtin_prefetch(line, 0, 2);
       }
       AddGroup<R, kRows>(readers[s], x, sums[s]);
     }

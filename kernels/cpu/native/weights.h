@@ -1,6 +1,6 @@
 // The packed weights: one buffer that holds every matrix and vector, in the order of their use.
 //
-//   buffer  a count, each entry's offset (64-bit numbers), then the entries
+//   buffer  a count, each entry's offset and one past the last (64-bit numbers), then the entries
 //   entry   a Matrix, each panel's offset from it and one past the last, then the panels
 //   panel   kPanel outputs over all inputs, in the form that its codec reads (codecs.h)
 //
@@ -56,20 +56,28 @@ class Weights {
     return reinterpret_cast<const float*>(&m + 1);
   }
 
+  // Where an entry lies, from the directory alone, so that asking does not wait for memory.
+  const uint8_t* start(uint64_t index) const { return bytes_.data() + Offset(index); }
+  int64_t size(uint64_t index) const { return Offset(index + 1) - Offset(index); }
+
  private:
+  uint64_t Offset(uint64_t index) const {
+    Require(bytes_.size() >= 8 && index < bytes_.size() / 8 - 1 &&
+                index <= Load<uint64_t>(bytes_.data()),
+            "there is no such packed weight");
+    uint64_t offset = Load<uint64_t>(&bytes_[8 * (index + 1)]);
+    Require(offset % kCacheLine == 0 && offset <= bytes_.size(),
+            "a packed weight lies outside its buffer");
+    return offset;
+  }
+
   bool Holds(const void* start, uint64_t size) const {
     return size <= uint64_t(bytes_.data() + bytes_.size() - static_cast<const uint8_t*>(start));
   }
 
   const Matrix& Entry(uint64_t index, int64_t inputs) const {
-    Require(index < bytes_.size() / 8 && index + 1 < bytes_.size() / 8 &&
-                index < Load<uint64_t>(bytes_.data()),
-            "there is no such packed weight");
-    uint64_t offset = Load<uint64_t>(&bytes_[8 * (index + 1)]);
-    Require(offset % kCacheLine == 0 && offset < bytes_.size() &&
-                Holds(&bytes_[offset], sizeof(Matrix)),
-            "a packed weight lies outside its buffer");
-    auto& m = *reinterpret_cast<const Matrix*>(&bytes_[offset]);
+    Require(size(index) >= int64_t(sizeof(Matrix)), "a packed weight is cut short");
+    auto& m = *reinterpret_cast<const Matrix*>(start(index));
     Require(m.inputs == inputs, "a packed weight's shape does not match its operand");
     return m;
   }
