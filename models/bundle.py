@@ -54,6 +54,11 @@ def staged(output: Path) -> Iterator[Path]:
     try:
         output = output.expanduser().resolve()
         _refuse_unrelated_files(output)
+        if output == Path.cwd() or output.is_mount():
+            raise HloserveError(
+                f"the output {output} is the current folder or a mount point, which cannot be "
+                f"replaced whole; name a folder inside it, such as {output / 'bundle'}"
+            )
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".hloserve-", dir=output.parent) as scratch:
             new = Path(scratch, "new")

@@ -133,7 +133,9 @@ def read_config(path: Path) -> DecoderConfig:
         fields.setdefault(
             "max_position_embeddings", 2048 if raw["model_type"] == "llama" else 32768
         )
-        config = _validated(DecoderConfig, fields | {"rope": _read_rope(fields)})
+        config = _validated(DecoderConfig, fields | {"rope": Rope()})
+        rope = _read_rope(fields, config.max_position_embeddings)
+        config = config.model_copy(update={"rope": rope})
         _check_consistent(config)
     except HloserveError as error:
         raise HloserveError(f"{path}: {error}") from None
@@ -163,8 +165,8 @@ def _refuse_unimplemented(raw: Mapping[str, Any]) -> None:
             )
 
 
-def _read_rope(fields: Mapping[str, Any]) -> Rope:
-    rope = {"original_max_position_embeddings": fields["max_position_embeddings"]}
+def _read_rope(fields: Mapping[str, Any], context: int) -> Rope:
+    rope: dict[str, Any] = {"original_max_position_embeddings": context}
     rope["rope_theta"] = fields.get("rope_theta", 10_000.0)
     rope_type = "default"
     # rope_scaling goes last: people add it by hand to files that have rope_parameters.

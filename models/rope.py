@@ -4,7 +4,7 @@ import math
 from typing import Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 
 class Rope(BaseModel):
@@ -12,9 +12,9 @@ class Rope(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    rope_theta: float = Field(10_000.0, gt=1)
+    rope_theta: float = Field(default=10_000.0, gt=1)
     partial_rotary_factor: Literal[1] = 1
-    original_max_position_embeddings: PositiveInt
+    original_max_position_embeddings: int = Field(default=2048, gt=0, lt=2**31)
 
     def inverse_frequencies(self, head_dim: int) -> np.ndarray:
         return self.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim)
@@ -31,7 +31,7 @@ class Rope(BaseModel):
 class LinearRope(Rope):
     """Slows every frequency by `factor`."""
 
-    factor: PositiveFloat
+    factor: float = Field(gt=0, lt=2**31)
 
     def inverse_frequencies(self, head_dim: int) -> np.ndarray:
         plain = super().inverse_frequencies(head_dim)

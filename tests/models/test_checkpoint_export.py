@@ -1,6 +1,7 @@
 import json
 import shutil
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,13 @@ from hloserve.hlo_tools.contract import CONTEXT_ATTRIBUTE, NAME_ATTRIBUTE, OP_AT
 from hloserve.hlo_tools.errors import HloserveError
 from hloserve.models.checkpoint_export import export_checkpoint
 from hloserve.models.tensors import read_tensors
-from tests.checkpoints import END_OF_TURN, shard_weights, write_checkpoint, write_json
+from tests.checkpoints import (
+    ARCHITECTURES,
+    END_OF_TURN,
+    shard_weights,
+    write_checkpoint,
+    write_json,
+)
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 QUERY = "model.layers.1.self_attn.q_proj.weight"
@@ -188,6 +195,28 @@ def test_output_replaces_an_earlier_export_but_no_other_file(checkpoint):
         with pytest.raises(HloserveError, match="choose a new or empty folder"):
             export_checkpoint(str(checkpoint), output)
     assert (bundle / "notes.txt").read_text() == "mine"
+
+
+def test_current_folder_is_not_replaced_under_the_shell(tiny_checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(HloserveError, match="name a folder inside it"):
+        export_checkpoint(str(tiny_checkpoint), Path())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_checkpoint_saved_again_by_transformers_gives_the_same_model(tmp_path, family):
+    from transformers import AutoModelForCausalLM
+
+    yarn = {"type": "yarn", "factor": 2.0}
+    checkpoint = write_checkpoint(tmp_path / "model", family, rope_scaling=yarn)
+    before = contents(exported(checkpoint))
+    model = AutoModelForCausalLM.from_pretrained(checkpoint)
+    (checkpoint / "model.safetensors").unlink()
+    model.save_pretrained(checkpoint, max_shard_size="100KB")
+    after = contents(exported(checkpoint))
+    for name in ("program.mlirbc", "weights.safetensors"):
+        assert after[name] == before[name]
 
 
 @pytest.mark.parametrize("block_size", [0, 24, 2**20])

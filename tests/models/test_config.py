@@ -91,6 +91,7 @@ def test_window_counts_only_when_switched_on(read):
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
+        ({"max_position_embeddings": 0}, "(?<!original_)max_position_embeddings is 0"),
         ({"head_dim": 7}, "head_dim is 7"),
         ({"num_experts": 4}, "num_experts_per_tok is 8"),
     ],

@@ -68,6 +68,16 @@ def test_damaged_bundle_is_exported_again(checkpoint):
     assert weights(resolve_bundle(str(checkpoint))) == whole
 
 
+@pytest.mark.slow
+def test_two_processes_at_once_get_the_same_whole_bundle(checkpoint):
+    script = "import sys, hloserve.models.resolve as r; print(r.resolve_bundle(sys.argv[1]))"
+    command = [sys.executable, "-c", script, checkpoint]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    printed = {process.communicate()[0].strip() for process in processes}
+    (entry,) = ArtifactCache().entries()
+    assert printed == {str(ArtifactCache().find(entry.kind, entry.key))}
+
+
 def test_checkpoint_that_changes_during_export_is_not_cached(checkpoint, monkeypatch):
     convert = checkpoint_export.convert
 
