@@ -45,7 +45,8 @@ def resolve_bundle(model: str, block_size: int | None = None) -> Path:
 def _export_key(folder: Path, block_size: int) -> str:
     """Changes with the exporter's source, and with any write to a file that it reads."""
     digest = hashlib.sha256(f"{block_size}".encode())
-    for source in [*sorted(Path(__file__).parent.glob("*.py")), Path(contract.__file__)]:
+    shared = [Path(contract.__file__).with_name(name) for name in ("contract.py", "reference.py")]
+    for source in [*sorted(Path(__file__).parent.glob("*.py")), *shared]:
         digest.update(source.read_bytes())
     try:
         for path in sorted(folder.iterdir()):
