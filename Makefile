@@ -1,0 +1,96 @@
+# Each target sets up what it needs in .venv. It takes Python 3.11 or newer, and a C++20 compiler.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# More arguments for `hloserve serve` or pytest, such as ARGS=--port=8080 or ARGS=tests/runtime.
+ARGS ?=
+
+BIN := .venv/bin
+INSTALL := -m pip install -qq --disable-pip-version-check
+LOCKED := $(BIN)/python $(INSTALL) --require-hashes --no-deps
+EDITABLE := $(INSTALL) --no-build-isolation --no-deps --editable .
+NATIVE := $(wildcard kernels/cpu/native/*)
+# The folder itself is listed, as its time changes when a file is removed.
+KERNEL_INPUTS := CMakeLists.txt pyproject.toml kernels/cpu/native $(NATIVE)
+DEVELOPMENT := \# Needed only for development
+
+# Test packages are installed without bytecode, since the tests import little of them.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: serve install test test-quick test-sanitized lint format lock clean
+.NOTPARALLEL:  # two runs of pip must not share an environment
+
+serve: install
+	$(BIN)/hloserve serve --model="$(MODEL)" $(ARGS)
+
+install: .venv/.hloserve
+
+test: install .venv/.torch
+	$(BIN)/pytest $(ARGS)
+
+test-quick: install .venv/.development
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+# Python is not instrumented, so the sanitizer has to be loaded first, and it leaks by design.
+# The sanitizer must also find the C++ library at once, to intercept exceptions.
+test-sanitized: .venv-sanitized/.hloserve
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 .venv-sanitized/bin/python -m pytest --capture=sys \
+	  $(or $(ARGS),tests/kernels)
+
+lint: .venv/.development
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	PYTHONPATH=src $(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: .venv/.development
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE)
+
+# Resolves everything together, then puts what `make serve` needs first. ARGS=--upgrade renews all.
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version=3.11 --fork-strategy=fewest \
+  --generate-hashes --no-header --no-annotate pyproject.toml --group=build
+lock: .venv/.development
+	cp requirements.lock .venv/all.txt
+	$(COMPILE) --group=test --group=reference --group=tools --output-file=.venv/all.txt $(ARGS)
+	$(COMPILE) --constraint=.venv/all.txt > .venv/serve.txt
+	{ echo '# Written by `make lock`'; cat .venv/serve.txt; echo '$(DEVELOPMENT)'; \
+	  awk '/^[a-z0-9]/ { pin = $$1 } NR == FNR { served[pin]; next } !(pin in served)' \
+	    .venv/serve.txt .venv/all.txt; } > requirements.lock
+
+clean:
+	rm -rf .venv .venv-sanitized build dist
+
+.venv/.locked: requirements.lock
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("set PYTHON to 3.11 or newer")'
+	@echo 'Installing the dependencies into .venv'
+	@$(PYTHON) -m venv --clear .venv
+	@sed '/^$(DEVELOPMENT)/q' $< | $(LOCKED) --requirement /dev/stdin
+	@touch $@
+
+.venv/.development: .venv/.locked
+	@echo 'Installing the development tools'
+	@$(LOCKED) --no-compile --requirement requirements.lock
+	@touch $@
+
+# torch is outside the lock, so that pip may take a CPU-only build where it is offered one.
+.venv/.torch: .venv/.development
+	@echo 'Installing torch, which the tests compare with'
+	@$(BIN)/python $(INSTALL) --no-compile torch==2.13.0
+	@touch $@
+
+.venv/.hloserve: .venv/.locked $(KERNEL_INPUTS)
+	@echo 'Building the kernels'
+	@$(BIN)/python $(EDITABLE) --config-settings=build-dir=build/kernels
+	@touch $@
+
+# This environment borrows all but hloserve from .venv.
+.venv-sanitized/.hloserve: .venv/.development $(KERNEL_INPUTS)
+	@echo 'Building the kernels with sanitizers'
+	@$(BIN)/python -m venv --clear --without-pip $(@D)
+	@realpath .venv/lib/*/site-packages > "$$(echo $(@D)/lib/*/site-packages)/borrowed.pth"
+	@$(@D)/bin/python $(EDITABLE) --ignore-installed --config-settings=build-dir=build/sanitized \
+	  --config-settings=cmake.define.SANITIZE=address,undefined --config-settings=install.strip=false
+	@touch $@
