@@ -1,0 +1,10 @@
+"""The main program of every Bazel test: pytest, with the target's arguments."""
+
+import os
+import sys
+
+import pytest
+
+status = pytest.main([*sys.argv[1:], f"--junitxml={os.environ['XML_OUTPUT_FILE']}"])
+# Every folder has a slow target, but not every folder has slow tests.
+sys.exit(0 if status == pytest.ExitCode.NO_TESTS_COLLECTED and "slow" in sys.argv else status)

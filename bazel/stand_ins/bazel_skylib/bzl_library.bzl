@@ -1,0 +1,4 @@
+"""Bazel's own tools declare these for documentation, which nothing here builds."""
+
+def bzl_library(**_attributes):
+    pass

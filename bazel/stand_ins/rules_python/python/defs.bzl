@@ -1,0 +1,4 @@
+"""The rules that Bazel's own Python tools load."""
+
+py_binary = native.py_binary
+py_test = native.py_test

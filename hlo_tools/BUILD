@@ -1,0 +1,14 @@
+py_library(
+    name = "hlo_tools",
+    srcs = glob(["**/*.py"]),
+    visibility = [
+        "//cli:__pkg__",
+        "//kernels:__pkg__",
+        "//kernels/cpu:__pkg__",
+        "//models:__pkg__",
+        "//runtime:__pkg__",
+        "//serving:__pkg__",
+        "//tests:__pkg__",
+    ],
+    deps = ["//:package"],
+)

@@ -1,0 +1,69 @@
+# One library for each instruction set; library.py picks one at load.
+# CMakeLists.txt has the same flags.
+INSTRUCTION_SETS = {
+    "baseline": ["-msse4.2"],
+    "avx2": [
+        "-mavx2",
+        "-mfma",
+        "-mf16c",
+    ],
+    "avx512": [
+        "-mfma",
+        "-mf16c",
+        "-mavx512f",
+        "-mavx512bw",
+        "-mavx512dq",
+        "-mavx512vl",
+        "-mavx512vnni",
+    ],
+}
+
+FLAGS = [
+    "-O2",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fvisibility=hidden",
+    "-Wall",
+    "-Wno-psabi",
+    "-Wno-maybe-uninitialized",
+]
+
+# These undo Bazel's defaults where they differ from CMake's.
+AS_CMAKE = [
+    "-std=gnu++20",
+    "-DNDEBUG",
+    "-fno-stack-protector",
+    "-fomit-frame-pointer",
+]
+
+[
+    cc_binary(
+        name = "_{}.so".format(build),
+        srcs = glob(["native/*"]),
+        copts = AS_CMAKE + FLAGS + select({
+            "@platforms//cpu:x86_64": instructions,
+            "//conditions:default": [],
+        }),
+        linkopts = ["-pthread"],
+        linkshared = True,
+        target_compatible_with = [] if build == "baseline" else ["@platforms//cpu:x86_64"],
+        deps = ["@locked_python//:xla_ffi"],
+    )
+    for build, instructions in INSTRUCTION_SETS.items()
+]
+
+py_library(
+    name = "cpu",
+    srcs = glob(["**/*.py"]),
+    data = select({
+        "@platforms//cpu:x86_64": ["_{}.so".format(build) for build in INSTRUCTION_SETS],
+        "//conditions:default": ["_baseline.so"],
+    }),
+    visibility = ["//kernels:__pkg__"],
+    deps = ["//hlo_tools"],
+)
+
+exports_files(
+    ["BUILD"],
+    visibility = ["//tests:__pkg__"],
+)

@@ -1,0 +1,13 @@
+py_library(
+    name = "runtime",
+    srcs = glob(["**/*.py"]),
+    visibility = [
+        "//cli:__pkg__",
+        "//serving:__pkg__",
+        "//tests:__pkg__",
+    ],
+    deps = [
+        "//hlo_tools",
+        "//kernels",
+    ],
+)
