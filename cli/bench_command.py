@@ -50,8 +50,8 @@ def run(values: flags.FlagValues) -> None:
     if values.stop:
         raise HloserveError("bench makes exactly --max_tokens tokens, so it takes no --stop")
     max_tokens = _DEFAULT_MAX_TOKENS if values.max_tokens is None else values.max_tokens
-    params = SamplingParams(
-        **SAMPLING.given(values) | {"max_tokens": max_tokens, "ignore_eos": True}
+    params = replace(
+        SamplingParams(**SAMPLING.given(values)), max_tokens=max_tokens, ignore_eos=True
     )
     random, length, count = np.random.default_rng(0), values.prompt_tokens, values.concurrency
     with load_llm(values) as llm:

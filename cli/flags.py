@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from absl import flags
+from absl.flags import FlagValues
 
 from hloserve.hlo_tools.options import CHOICES
 
@@ -26,7 +27,7 @@ class Group:
     title: str
     flags: tuple[Flag, ...]
 
-    def given(self, values: flags.FlagValues) -> dict[str, Any]:
+    def given(self, values: FlagValues) -> dict[str, Any]:
         """The group's flags that have a value."""
         pairs = ((flag.name, values[flag.name].value) for flag in self.flags)
         return {name: tuple(v) if isinstance(v, list) else v for name, v in pairs if v is not None}

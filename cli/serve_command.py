@@ -1,5 +1,6 @@
 """`hloserve serve`."""
 
+import gc
 import logging
 import os
 
@@ -31,4 +32,6 @@ def run(values: flags.FlagValues) -> None:
             api_key=api_key,
             allowed_origins=values.allowed_origins or (),
         )
-        listener.serve(create_app(llm, options), values.shutdown_timeout)
+        app = create_app(llm, options)
+        gc.freeze()  # or every full collection walks JAX's objects, and stalls all streams
+        listener.serve(app, values.shutdown_timeout)

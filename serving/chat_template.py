@@ -54,7 +54,11 @@ class ChatTemplate:
         if not isinstance(variables, Mapping) or variables.keys() & _OWN_VARIABLES:
             own = ", ".join(_OWN_VARIABLES)
             raise HloserveError(f"chat_template_kwargs must be an object that sets none of {own}")
-        messages = self._as_text(normalize_messages(chat.messages, "developer" in self._source))
+        messages = normalize_messages(chat.messages, "developer" in self._source)
+        limits.check_values(
+            "messages, tools and chat_template_kwargs", [*messages, chat.tools, variables]
+        )
+        messages = self._as_text(messages)
         end_mark = secrets.token_hex(16)
         if chat.continue_final_message:
             messages[-1]["content"] += end_mark + " "  # the space shows whether the template trims
@@ -89,16 +93,14 @@ class ChatTemplate:
             return Thinking.OVER
         return Thinking.POSSIBLE
 
-    def _as_text(self, value: Any, depth: int = 0) -> Any:
+    def _as_text(self, value: Any) -> Any:
         """A copy of JSON-like data in which no string spells a control token."""
-        if depth > limits.MAX_NESTING:
-            raise HloserveError(f"messages or tools nest deeper than {limits.MAX_NESTING} levels")
         if isinstance(value, str):
             return self._break_controls(value)
         if isinstance(value, Mapping):
-            return {self._as_text(k): self._as_text(v, depth + 1) for k, v in value.items()}
+            return {self._as_text(k): self._as_text(v) for k, v in value.items()}
         if isinstance(value, list | tuple):
-            return [self._as_text(item, depth + 1) for item in value]
+            return [self._as_text(item) for item in value]
         return value
 
     def _break_controls(self, text: str) -> str:

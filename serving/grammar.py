@@ -10,6 +10,7 @@ import numpy as np
 
 from hloserve.hlo_tools.errors import HloserveError
 from hloserve.serving import limits
+from hloserve.serving.grammar_trial import first_line, try_grammar
 from hloserve.serving.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from hloserve.serving.structured_outputs import StructuredOutputs
 from hloserve.serving.tokenizer import Tokenizer
@@ -25,6 +26,7 @@ _BEFORE_ANSWER = {
     Thinking.OVER: "",
 }
 _CACHED_GRAMMARS = 32
+_REFUSAL = "the schema or grammar cannot be enforced"
 
 
 def reply_grammar(
@@ -89,10 +91,7 @@ def _structure(structure: StructuredOutputs) -> dict[str, Any]:
     if structure.choice is not None:
         return {"lark_grammar": "start: ANY\nANY: " + " | ".join(map(_literal, structure.choice))}
     if structure.grammar is not None:
-        try:
-            return {"lark_grammar": llguidance.grammar_from("grammar", structure.grammar)}
-        except ValueError as error:
-            raise HloserveError(f"grammar is neither Lark nor GBNF: {error!s:.300}") from None
+        return {"lark_grammar": structure.grammar}
     return _schema(structure.schema())
 
 
@@ -108,8 +107,7 @@ class Matcher:
     def allowed_tokens(self) -> np.ndarray:
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            reason = self._matcher.get_error().strip().partition("\n")[0]
-            raise HloserveError(f"the schema or grammar cannot be enforced: {reason:.300}")
+            raise HloserveError(f"{_REFUSAL}: {first_line(self._matcher.get_error())}")
         return np.frombuffer(mask, np.int32)
 
     def accept(self, token_id: int) -> None:
@@ -157,6 +155,10 @@ class GrammarCompiler:
 
     def _compile(self, grammar: str) -> Matcher:
         """The matcher at the grammar's start. It is shared, so use only its forks."""
+        try:
+            grammar = try_grammar(grammar)
+        except ValueError as error:
+            raise HloserveError(f"{_REFUSAL}: {error}") from None
         quiet = llguidance.LLParserLimits(verbose_errors=False)
         matcher = Matcher(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=quiet))
         matcher.allowed_tokens()  # some faults show only now, and must be refusals

@@ -66,11 +66,7 @@ class JobBuilder:
         self, prompt: Prompt, limit: int, add_special_tokens: bool | None = None
     ) -> tuple[list[int], Thinking, ToolUse | None]:
         """A prompt's tokens, and what its reply may hold. Text far past `limit` is refused."""
-        if add_special_tokens is None:
-            add_special_tokens = not isinstance(prompt, Chat)  # a template writes its own
-        encode = functools.partial(
-            self.model.tokenizer.encode, add_special_tokens=add_special_tokens, max_model_len=limit
-        )
+        thinking, tools = Thinking.OVER, None
         if isinstance(prompt, Chat):
             has_own = bool(prompt.tools) and "tool_use" in self.model.templates
             template = self._template("tool_use" if has_own else "default")
@@ -78,14 +74,24 @@ class JobBuilder:
                 prompt.tools, prompt.tool_choice, prompt.parallel_tool_calls, template.tool_style
             )
             rendered = template.render(prompt)
-            return encode(rendered.text), rendered.thinking, tools
-        if isinstance(prompt, str):
-            if not prompt:
-                raise HloserveError("prompt is empty; give some text")
-            return encode(prompt), Thinking.OVER, None
-        if not isinstance(prompt, Iterable):
+            text, thinking = rendered.text, rendered.thinking
+        elif isinstance(prompt, str):
+            text = prompt
+        elif isinstance(prompt, Iterable):
+            return list(prompt), thinking, tools
+        else:
             raise HloserveError(f"prompt is {reprlib.repr(prompt)}; give text, ids or a Chat")
-        return list(prompt), Thinking.OVER, None
+        if not text:
+            raise HloserveError("prompt is empty; give some text")
+        if self.model.tokenizer.is_far_over(text, limit):
+            raise HloserveError(
+                f"prompt has over {limit:,} tokens, but max_model_len is {self.max_model_len:,}; "
+                "shorten it or raise --max_model_len"
+            )
+        if add_special_tokens is None:
+            add_special_tokens = not isinstance(prompt, Chat)  # a template writes its own
+        token_ids = self.model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return token_ids, thinking, tools
 
     def _compile_template(self, name: str) -> "ChatTemplate":
         from hloserve.serving.chat_template import ChatTemplate

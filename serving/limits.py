@@ -1,9 +1,32 @@
 """What one request may ask for, beside the limits of `SamplingParams`. docs/limits.md lists all."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from hloserve.hlo_tools.errors import HloserveError
+
 MAX_BODY_BYTES = 8 * 2**20
+MAX_BRACKETS = 2**19  # each may become an object, and parsing holds the GIL
+MAX_FIELDS = 256
+MAX_PROMPTS = 4096
 MAX_NESTING = 64
+MAX_VALUES = 2**17
 MAX_MESSAGES = 4096
 MAX_TOOLS = 256
 MAX_GRAMMAR_CHARS = 256 * 2**10
 MAX_PROMPT_LOGPROBS = 2**20  # entries in one HTTP reply, over all its prompts and choices
 MAX_TOKENIZE_TOKENS = 2**17  # for /tokenize and /detokenize, if max_model_len is smaller
+
+
+def check_values(name: str, level: list[Any]) -> None:
+    """Refuses JSON-like data that is too deep or has too many values, before Python walks it."""
+    count = 0
+    for _ in range(MAX_NESTING):
+        groups = [item for item in level if isinstance(item, Mapping | list | tuple)]
+        count += sum(map(len, groups))
+        if count > MAX_VALUES:
+            raise HloserveError(f"{name} hold over {MAX_VALUES:,} values; send less")
+        level = [x for g in groups for x in (g.values() if isinstance(g, Mapping) else g)]
+        if not level:
+            return
+    raise HloserveError(f"{name} nest over {MAX_NESTING} levels deep; flatten them")

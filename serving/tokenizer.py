@@ -15,7 +15,8 @@ from hloserve.serving.json_files import read_settings
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_USUAL_CHARS_PER_TOKEN = 8  # an upper bound on prose and code, so that they are encoded once
+_USUAL_CHARS_PER_TOKEN = 6  # above prose and code, so that a prompt that fits is encoded once
+_CUT_TOKENS = 256  # more than cutting a text in two can add to its count
 
 # Byte-level vocabularies spell a printable byte as itself, and the others in order from U+0100.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
@@ -65,19 +66,17 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in kinds
         self.token_bytes = functools.cache(self.spell)
 
-    def encode(
-        self, text: str, *, add_special_tokens: bool = True, max_model_len: int | None = None
-    ) -> list[int]:
-        """Encodes without holding the GIL. Text far past `max_model_len` is refused unread."""
-        if max_model_len is not None:
-            size = 2 * _USUAL_CHARS_PER_TOKEN * max_model_len
-            while size < len(text):
-                if len(self.encode(text[:size])) > 2 * max_model_len:
-                    raise HloserveError(
-                        f"prompt has over {2 * max_model_len:,} tokens, but max_model_len is "
-                        f"{max_model_len:,}; shorten it or raise --max_model_len"
-                    )
-                size *= 2
+    def is_far_over(self, text: str, num_tokens: int) -> bool:
+        """Whether a start of the text is already longer. The cost follows `num_tokens` alone."""
+        size = _USUAL_CHARS_PER_TOKEN * (num_tokens + _CUT_TOKENS)
+        while size < len(text):
+            if len(self.encode(text[:size])) > num_tokens + _CUT_TOKENS:
+                return True
+            size *= 2
+        return False
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Encodes without holding the GIL. A BOS that the text has is not added again."""
         try:
             text.encode()
         except UnicodeEncodeError as error:

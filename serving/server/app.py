@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
@@ -63,12 +63,12 @@ def _add_openai_routes(app: FastAPI, service: Service) -> None:
     card["max_model_len"] = service.llm.jobs.max_model_len
 
     @app.post("/v1/chat/completions")
-    async def chat_completions(body: ChatRequest) -> Response:
-        return Generation(service, body, ChatFormat)
+    async def chat_completions(request: Request, body: ChatRequest) -> Response:
+        return Generation(service, request, body, ChatFormat)
 
     @app.post("/v1/completions")
-    async def completions(body: CompletionRequest) -> Response:
-        return Generation(service, body, CompletionFormat)
+    async def completions(request: Request, body: CompletionRequest) -> Response:
+        return Generation(service, request, body, CompletionFormat)
 
     @app.get("/v1/models")
     async def models() -> Object:
@@ -80,30 +80,35 @@ def _add_openai_routes(app: FastAPI, service: Service) -> None:
 
 
 def _add_tokenizer_routes(app: FastAPI, service: Service) -> None:
-    """These are not `async`, so they run in threads."""
     llm = service.llm
     limit = max(llm.jobs.max_model_len, MAX_TOKENIZE_TOKENS)
 
     @app.post("/tokenize")
-    def tokenize(body: TokenizeRequest) -> Response:
+    async def tokenize(request: Request, body: TokenizeRequest) -> Response:
+        return await service.prepare(lambda: encode(body), request)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request, body: DetokenizeRequest) -> Object:
+        return await service.prepare(lambda: decode(body), request)
+
+    def encode(body: TokenizeRequest) -> Response:
         service.check_model(body)
         if (body.prompt is None) != bool(body.messages):
             raise HloserveError("give either prompt or messages")
         prompt = body.chat() if body.prompt is None else body.prompt
         tokens = llm.jobs.encode(prompt, limit, body.add_special_tokens)[0] if prompt else []
-        _check_tokens("prompt", tokens)
+        check_tokens("prompt", tokens)
         reply = {"tokens": tokens, "count": len(tokens), "max_model_len": llm.jobs.max_model_len}
         if body.return_token_strs:
             reply["token_strs"] = list(map(llm.tokenizer.token_text, tokens))
         return Response(to_json(reply), media_type="application/json")
 
-    @app.post("/detokenize")
-    def detokenize(body: DetokenizeRequest) -> Object:
+    def decode(body: DetokenizeRequest) -> Object:
         service.check_model(body)
-        _check_tokens("tokens", body.tokens)
+        check_tokens("tokens", body.tokens)
         return {"prompt": llm.tokenizer.decode(body.tokens)}
 
-    def _check_tokens(name: str, tokens: Sequence[int]) -> None:
+    def check_tokens(name: str, tokens: Sequence[int]) -> None:
         vocab_size = llm.session.config.vocab_size
         if len(tokens) > limit:
             raise HloserveError(f"{name} has {len(tokens):,} tokens; the limit here is {limit:,}")

@@ -58,7 +58,7 @@ class Format:
         index = self._index(choice)
         self._completion_tokens += len(choice.token_ids)
         self._cached_tokens[choice.prompt_index] = choice.cached_tokens
-        body = {"index": index, "finish_reason": choice.finish_reason}
+        body: Object = {"index": index, "finish_reason": choice.finish_reason}
         body |= self._content(choice, is_first=index not in self._begun)
         self._begun.add(index)
         if choice.finish_reason:

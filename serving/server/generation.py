@@ -1,12 +1,15 @@
 """Answers one generation request, and stops it when its client goes away."""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -20,6 +23,9 @@ from hloserve.serving.server.metrics import Metrics
 from hloserve.serving.server.schemas import GenerationRequest, ModelBody, Object
 from hloserve.serving.stream import Stream
 
+T = TypeVar("T")
+
+_LARGE_BODY_BYTES = 2**16
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -35,6 +41,13 @@ class Service:
     model_names: Sequence[str]
     admission: Admission
     metrics: Metrics
+    slow_lane: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2))
+
+    async def prepare(self, work: Callable[[], T], request: Request, is_slow: bool = False) -> T:
+        """Runs `work` in a thread. Slow work queues apart: it delays no other, and stays small."""
+        if is_slow or len(await request.body()) > _LARGE_BODY_BYTES:
+            return await asyncio.wrap_future(self.slow_lane.submit(work))
+        return await run_in_threadpool(work)
 
     def check_alive(self) -> None:
         if self.llm.engine.failure is not None:
@@ -53,10 +66,13 @@ class Service:
 class Generation(Response):
     """Does its work while it is being sent, so that one scope holds the request's resources."""
 
-    def __init__(self, service: Service, body: GenerationRequest, kind: type[Format]) -> None:
+    def __init__(
+        self, service: Service, request: Request, body: GenerationRequest, kind: type[Format]
+    ) -> None:
         super().__init__()
         service.check_alive()
         self._service = service
+        self._request = request
         self._body = body
         self._kind = kind
         self._model = service.check_model(body)
@@ -73,7 +89,8 @@ class Generation(Response):
 
     async def _generate(self, receive: Receive, send: Send) -> Response | None:
         """Returns a whole response, or sends events and returns `None`."""
-        with await run_in_threadpool(self._start) as stream:
+        may_compile = bool(self._params.structured_outputs or getattr(self._body, "tools", None))
+        with await self._service.prepare(self._start, self._request, may_compile) as stream:
             watcher = asyncio.create_task(_abort_on_disconnect(receive, stream))
             try:
                 form = self._kind(self._body, stream.jobs, self._model)
@@ -107,7 +124,7 @@ class Generation(Response):
             if self._body.stream_options.include_usage:
                 ending = _event(form.usage_chunk())
         except Exception as error:  # the status has gone out, so the error is an event
-            ending = b"data: %b\n\n" % error_response(error).body
+            ending = b"data: %b\n\n" % bytes(error_response(error).body)
         await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
 
 

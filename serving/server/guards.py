@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hloserve.serving.limits import MAX_BODY_BYTES
+from hloserve.serving.limits import MAX_BODY_BYTES, MAX_BRACKETS
 from hloserve.serving.server.errors import error_response
 
 OPEN_PATHS = ("/health", "/get_load")  # routers call these without a key
@@ -57,8 +57,11 @@ class BoundedRequest(Request):
         return self._body
 
     async def json(self) -> Any:
+        body = await self.body()
+        if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+            raise HTTPException(413, f"the body opens over {MAX_BRACKETS:,} brackets; shorten it")
         try:
-            return pydantic_core.from_json(await self.body(), allow_inf_nan=False)
+            return pydantic_core.from_json(body, allow_inf_nan=False)
         except ValueError as error:
             raise HTTPException(400, f"the body is not valid JSON: {error}") from None
 

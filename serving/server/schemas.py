@@ -7,53 +7,17 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from hloserve.hlo_tools.errors import HloserveError
-from hloserve.runtime.sampling_params import MAX_LOGPROBS, SamplingParams
+from hloserve.runtime.sampling_params import MAX_LOGIT_BIASES, MAX_LOGPROBS, SamplingParams
+from hloserve.serving.limits import MAX_FIELDS, MAX_MESSAGES, MAX_PROMPTS, MAX_TOOLS
 from hloserve.serving.prompts import Chat, Prompt
+from hloserve.serving.server.unsupported import refuse_unsupported
 from hloserve.serving.structured_outputs import StructuredOutputs
 
 _FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items costs an error object for each
 TokenIds = Annotated[list[Annotated[int, Field(strict=True)]], _FAIL_FAST]
 Strings = Annotated[list[str], _FAIL_FAST]
+Batch = Annotated[list[str | TokenIds], Field(fail_fast=True, max_length=MAX_PROMPTS)]
 Object = dict[str, Any]
-
-# Fields of other servers that would change the result, with the values that change nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "chat_template": (),
-    "ebnf": (),
-    "function_call": ("none",),
-    "functions": ([],),
-    "grammar": ("",),
-    "guided_whitespace_pattern": (),
-    "json_schema": (),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "logprob_token_ids": ([],),
-    "lora_path": (),
-    "max_new_tokens": (),
-    "mirostat": (0,),
-    "modalities": (["text"],),
-    "moderation": (),
-    "n_predict": (-1,),
-    "no_stop_trim": (False,),
-    "prompt_embeds": (),
-    "regex": (),
-    "repeat_penalty": (1,),
-    "repetition_detection": (),
-    "return_hidden_states": (False,),
-    "separate_reasoning": (True,),
-    "structural_tag": (),
-    "suffix": ("",),
-    "thinking_token_budget": (),
-    "top_a": (0,),
-    "truncate_prompt_tokens": (),
-    "typical_p": (1,),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "vllm_xargs": ({},),
-    "web_search_options": (),
-}
 
 
 class Body(BaseModel):
@@ -62,13 +26,20 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        if len(data) > MAX_FIELDS:
+            raise HloserveError(f"an object has {len(data):,} fields; the limit is {MAX_FIELDS}")
+        return {name: value for name, value in data.items() if value is not None}
 
 
 class Message(Body):
     role: str = Field(examples=["user"])
     content: str | list[Any] | None = None
     tool_calls: list[Any] | None = None
+
+
+Messages = Annotated[list[Message], Field(fail_fast=True, max_length=MAX_MESSAGES)]
 
 
 class JsonSchema(Body):
@@ -91,15 +62,15 @@ class ModelBody(Body):
 
 
 class ChatFields(Body):
-    messages: Annotated[list[Message], _FAIL_FAST] = []
-    tools: Annotated[list[Object], _FAIL_FAST] = []
+    messages: Messages = []
+    tools: Annotated[list[Object], Field(fail_fast=True, max_length=MAX_TOOLS)] = []
     tool_choice: str | Object | None = None
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Object = {}
     reasoning_effort: str | None = None
-    documents: Annotated[list[Object], _FAIL_FAST] = []
+    documents: Annotated[list[Object], Field(fail_fast=True, max_length=MAX_MESSAGES)] = []
 
     def chat(self) -> Chat:
         variables: Object = {"documents": self.documents} if self.documents else {}
@@ -134,7 +105,7 @@ class GenerationRequest(ModelBody):
     presence_penalty: float = 0
     frequency_penalty: float = 0
     repetition_penalty: float | None = None
-    logit_bias: Object = Field({}, examples=[{"42": -100}])
+    logit_bias: Object = Field({}, max_length=MAX_LOGIT_BIASES, examples=[{"42": -100}])
     bad_words: Strings = []
     stop: str | Strings = []
     stop_token_ids: TokenIds = []
@@ -160,10 +131,7 @@ class GenerationRequest(ModelBody):
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
-        extra = self.model_extra or {}
-        for name, harmless in _UNSUPPORTED.items():
-            if name in extra and extra[name] not in harmless:
-                raise HloserveError(f"{name} is not supported; leave it out")
+        refuse_unsupported(self.model_extra or {})
         if self.best_of not in (None, 1, self.n):
             raise HloserveError("best_of is not supported; ask for n choices, with logprobs")
         if self.stream and self.prompt_logprobs is not None:
@@ -174,7 +142,7 @@ class GenerationRequest(ModelBody):
         raise NotImplementedError
 
     def sampling_params(self) -> SamplingParams:
-        given = {f.name: getattr(self, f.name, None) for f in fields(SamplingParams)}
+        given: Object = {f.name: getattr(self, f.name, None) for f in fields(SamplingParams)}
         if not all(key.removeprefix("-").isdecimal() and len(key) < 20 for key in self.logit_bias):
             raise HloserveError('logit_bias must map token ids to numbers, as in {"42": -100}')
         given["logit_bias"] = {int(key): bias for key, bias in self.logit_bias.items()} or None
@@ -208,7 +176,7 @@ class GenerationRequest(ModelBody):
 class CompletionRequest(GenerationRequest):
     max_tokens_if_unset = 16  # as at OpenAI
 
-    prompt: str | TokenIds | Annotated[list[str | TokenIds], _FAIL_FAST]
+    prompt: str | TokenIds | Batch
     logprobs: int | None = None
 
     def prompts(self) -> Sequence[Prompt]:
@@ -224,7 +192,7 @@ class CompletionRequest(GenerationRequest):
 
 
 class ChatRequest(GenerationRequest, ChatFields):
-    messages: Annotated[list[Message], _FAIL_FAST]
+    messages: Messages
     logprobs: bool = False
     top_logprobs: int = 0
     include_reasoning: bool = True
@@ -251,7 +219,8 @@ class DetokenizeRequest(ModelBody):
 
 def describe_errors(errors: Sequence[Any]) -> tuple[str, str | None]:
     """One message for pydantic's errors, and the field that it is about."""
-    error = max(errors, key=lambda error: len(error["loc"]))  # the branch of a union that got far
+    # Of a union's branches, the one that got furthest is the one that the client meant.
+    error = max(errors, key=lambda error: (error["type"] == "too_long", len(error["loc"])))
     if isinstance(cause := error.get("ctx", {}).get("error"), HloserveError):
         return str(cause), None
     steps = [step for step in error["loc"] if step != "body"]

@@ -11,6 +11,7 @@ from tests.serving.templates import CLOCK, WEATHER
 
 OSLO = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 TICK = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
+CHAIN = "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(15_000)) + 'r15000: "a"'
 STRICT = {"function": WEATHER["function"] | {"strict": True}}
 
 
@@ -38,6 +39,11 @@ def allows(tokenizer):
         ({"json_object": True}, '{"a": [1, "é"]}', "[1]"),
         ({"json": {"type": "integer", "maximum": 5}}, "4", "6"),
         ({"json": '{"$ref": "#/$defs/a", "$defs": {"a": {"type": "null"}}}'}, "null", "1"),
+        (
+            {"json": {"properties": {f"p{i}": {"type": "null"} for i in range(300)}}},
+            '{"p299": null}',
+            '{"p0": 1}',
+        ),
         ({"regex": r'\d+/"[a-c]'}, '12/"b', '12/"'),
         ({"regex": "(?s:.*)"}, "<think>", "a<|im_start|>"),
         ({"choice": ["yes", '😀 "no"\n', ""]}, '😀 "no"\n', "ye"),
@@ -106,6 +112,7 @@ def test_reply_with_tools_and_a_structure_is_either(allows):
         ({"json": {"description": "a" * 300_000}}, "limit"),
         ({"json": "{"}, "not valid JSON"),
         ({"grammar": "nonsense"}, "neither Lark nor GBNF"),
+        ({"grammar": CHAIN}, "nests too deep"),
         ({"choice": []}, "list of strings"),
         ({"regex": "a", "json_object": True}, "exactly one"),
         ({"structural_tag": "a"}, "not supported"),

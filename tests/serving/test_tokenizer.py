@@ -53,9 +53,9 @@ def test_half_a_character_and_a_padded_id_have_names(tokenizer):
     assert (tokenizer.token_text(270), tokenizer.token_bytes(270)) == ("", b"")
 
 
-def test_text_far_past_the_context_is_refused(tokenizer):
-    with pytest.raises(HloserveError, match="max_model_len is 100"):
-        tokenizer.encode("a" * 8_000_000, max_model_len=100)
+def test_length_is_judged_by_tokens_and_not_characters(tokenizer):
+    assert tokenizer.is_far_over("a" * 8_000_000, 1000)
+    assert not tokenizer.is_far_over("<|endoftext|>" * 1000, 1000)
 
 
 def test_lone_surrogate_is_refused(tokenizer):

@@ -148,6 +148,7 @@ def test_tokenize_gives_the_prompt_that_chat_uses(server):
         ({"tools": [{"type": "custom"}]}, r"tools\[0\]"),
         ({"functions": [CLOCK["function"]]}, "functions"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
+        ({"chat_template_kwargs": {"deep": json.loads("[" * 100 + "]" * 100)}}, "nest over 64"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     ],
 )

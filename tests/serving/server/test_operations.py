@@ -55,6 +55,7 @@ def test_models_and_version_are_listed(server):
         ("/v1/completions", rb'{"prompt": "\ud800"}', {}, 400),
         ("/v1/completions", b'{"prompt": "a", "temperature": NaN}', {}, 400),
         pytest.param("/v1/completions", b"[" * 100_000, {}, 400, id="nested"),
+        pytest.param("/v1/completions", b"[]" * 600_000, {}, 413, id="brackets"),
         ("/v1/completions", b"{}", {"Content-Type": "text/plain"}, 415),
         ("/v1/completions", b"{}", {"Content-Length": str(2**30)}, 413),
         ("/v1/completions", iter([b" " * 2**20] * 9), {}, 413),
