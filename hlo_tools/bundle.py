@@ -27,8 +27,8 @@ def find_program(bundle: Path) -> Path:
     found = [name for name in PROGRAM_FILES if (bundle / name).is_file()]
     if len(found) != 1:
         raise HloserveError(
-            f"{bundle} holds {' and '.join(found) or 'no program'}, but a bundle has exactly one of "
-            f"{', '.join(PROGRAM_FILES)}; `hloserve export` makes a bundle from a checkpoint"
+            f"{bundle} holds {' and '.join(found) or 'no program'}, but a bundle has exactly one "
+            f"of {', '.join(PROGRAM_FILES)}; `hloserve export` makes a bundle from a checkpoint"
         )
     return bundle / found[0]
 

@@ -66,6 +66,13 @@ def marked_calls(module: Module) -> Iterator[tuple[Operation, Mark]]:
             yield op, mark
 
 
+def has_private_pool(attention: Operation) -> bool:
+    """Whether no other op sees this marked call's pool, so that its layout is free to change."""
+    pool, updated = attention.operands[3], attention.results[1]
+    is_returned = [user.name for user in mlir.users(updated)] == ["func.return"]
+    return mlir.producer(pool) is None and len(mlir.users(pool)) == 1 and is_returned
+
+
 def _located_name(module: Module, argument: Value) -> str | None:
     # jax.export wraps a symbolic function in an entry that has lost the names.
     for use in argument.uses:

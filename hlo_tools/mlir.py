@@ -1,4 +1,4 @@
-"""The MLIR adapter: the one place that uses JAX's unstable names for reading and editing modules."""
+"""The MLIR adapter: the one place that uses JAX's unstable names to read and edit modules."""
 
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,13 +12,17 @@ from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters.mlir import make_ir_context
 from jaxlib import _hlo
 
+from hloserve.hlo_tools.contract import OP_ATTRIBUTE
+from hloserve.hlo_tools.errors import HloserveError
 from hloserve.hlo_tools.signature import DTYPES, TensorType
 
 # The bindings' own annotations are incomplete, so these name the kinds for the reader.
 Module = Any
-Operation = Any
+Operation = Any  # its hash follows its operands, so it is no key once anything is replaced
 Value = Any
 ParseError = (ir.MLIRError, jax.errors.JaxRuntimeError, ValueError)
+
+MAX_INLINED_CALLS = 100_000  # a 100-layer model makes a few thousand
 
 __all__ = ["func", "ir", "stablehlo"]
 
@@ -59,6 +63,33 @@ def to_text(module: Module) -> str:
 
 def run_passes(module: Module, pipeline: str) -> None:
     passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
+
+
+def inline(module: Module) -> int:
+    """Inlines the entry's calls, but for those of marked functions. Returns how many it did."""
+    count, symbols = 0, ir.SymbolTable(module.operation)
+    pending = body(module)
+    while pending:
+        call = pending.pop()
+        if (
+            call.name != "func.call"
+            or OP_ATTRIBUTE in symbols[attribute(call, "callee")].attributes
+        ):
+            continue
+        if (count := count + 1) > MAX_INLINED_CALLS:
+            raise HloserveError(
+                f"the program makes over {MAX_INLINED_CALLS:,} calls; is it recursive?"
+            )
+        copy = symbols[attribute(call, "callee")].operation.clone(ip=False)
+        for argument, operand in zip(copy.arguments, call.operands, strict=True):
+            argument.replace_all_uses_with(operand)
+        *ops, end = (op.operation for op in copy.entry_block)
+        for op in ops:
+            op.move_before(call)
+        replace(call, list(end.operands))
+        copy.operation.erase()
+        pending += ops
+    return count
 
 
 def remove_unused(module: Module) -> None:
@@ -170,19 +201,34 @@ def transpose(value: Value, axes: Sequence[int]) -> Value:
     )
 
 
-def add_function(
-    module: Module, name: str, run: Callable[..., Any], types: Sequence[TensorType], platform: str
-) -> Any:
-    """Traces a JAX function into the module, under a name that starts with `name`."""
-    shapes = [jax.ShapeDtypeStruct(type.shape, DTYPES[type.dtype]) for type in types]
-    traced = jax.jit(run, keep_unused=True).trace(*shapes)
-    other = parse(traced.lower(lowering_platforms=(platform,)).as_text().encode())
-    prefix = f"{name}.{len(module.body.operations)}"
-    for op in list(other.body):
-        old = attribute(op, "sym_name")
-        ir.SymbolTable.replace_all_symbol_uses(old, f"{prefix}.{old}", other.operation)
-        ir.SymbolTable.set_symbol_name(op, f"{prefix}.{old}")
-        op.attributes["sym_visibility"] = to_attribute("private")
-    for op in list(other.body):
-        module.body.append(op)
-    return function(module, f"{prefix}.main")
+class Functions:
+    """Traces JAX functions into a module, once for all the layers that share one."""
+
+    def __init__(self, module: Module, platform: str) -> None:
+        self._module, self._platform = module, platform
+        self._traced: dict[object, Any] = {}
+
+    def call(
+        self, name: str, run: Any, operands: Sequence[Value], attributes: Mapping[str, Any] = {}
+    ) -> Operation:
+        """Calls `run`, a function or a `partial` of one, at the insertion point."""
+        types = tuple(map(type_of, operands))
+        key = (repr(run), types, str(attributes))
+        if key not in self._traced:
+            self._traced[key] = self._add(f"{name}.{len(self._module.body.operations)}", run, types)
+            for attribute_name, value in attributes.items():
+                self._traced[key].attributes[attribute_name] = value
+        return func.CallOp(self._traced[key], list(operands)).operation
+
+    def _add(self, prefix: str, run: Callable[..., Any], types: Sequence[TensorType]) -> Any:
+        shapes = [jax.ShapeDtypeStruct(type.shape, DTYPES[type.dtype]) for type in types]
+        traced = jax.jit(run, keep_unused=True).trace(*shapes)
+        other = parse(traced.lower(lowering_platforms=(self._platform,)).as_text().encode())
+        for op in list(other.body):
+            old = attribute(op, "sym_name")
+            ir.SymbolTable.replace_all_symbol_uses(old, f"{prefix}.{old}", other.operation)
+            ir.SymbolTable.set_symbol_name(op, f"{prefix}.{old}")
+            op.attributes["sym_visibility"] = to_attribute("private")
+        for op in list(other.body):
+            self._module.body.append(op)
+        return function(self._module, f"{prefix}.main")

@@ -9,8 +9,10 @@ from hloserve.hlo_tools.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.passes.kv_bits import store_kv_as_bits
 from hloserve.hlo_tools.passes.pipeline import Outcome, Pass, Rewritten
+from hloserve.hlo_tools.passes.shard import shard
 from hloserve.hlo_tools.passes.specialize import specialize_shapes
 from hloserve.hlo_tools.signature import TensorType
+from hloserve.kernels.accelerator.lower import lower_for_accelerator
 from hloserve.kernels.cpu import fuse
 from hloserve.kernels.cpu.library import Library, best_library
 from hloserve.kernels.cpu.lower import EXACT, lower_to_kernels
@@ -59,7 +61,12 @@ def build_pipeline(
 ) -> list[Pass]:
     """`options` has its platform and threads resolved; `types` are the static parameter types."""
     passes = [Pass("specialize_shapes", partial(specialize_shapes, types=types))]
-    passes += _cpu_passes(options, library or best_library())
+    if options.tensor_parallel_size > 1:
+        passes.append(Pass("shard", partial(shard, count=options.tensor_parallel_size)))
+    if options.platform == "cpu":
+        passes += _cpu_passes(options, library or best_library())
+    else:
+        passes.append(Pass(KERNEL_PASS, partial(lower_for_accelerator, platform=options.platform)))
 
     optional = [step.name for step in passes if step.name not in _REQUIRED]
     if unknown := [name for name in options.disable_passes if name not in optional]:

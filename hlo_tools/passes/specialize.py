@@ -22,8 +22,6 @@ def specialize_shapes(module: mlir.Module, types: Sequence[TensorType]) -> Outco
                 "and num_blocks independent of each other"
             ) from error
         outcome.changes["parameters given static shapes"] = fixed
-    functions = len(module.body.operations)
-    mlir.run_passes(module, "inline{default-pipeline=}")  # marked functions have `no_inline`
-    if inlined := functions - len(module.body.operations):
-        outcome.changes["functions inlined"] = inlined
+    if inlined := mlir.inline(module):
+        outcome.changes["calls inlined"] = inlined
     return outcome

@@ -5,7 +5,7 @@ from typing import Any
 
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE, Mark, Op, Role
-from hloserve.hlo_tools.entry import marked_calls, read_signature
+from hloserve.hlo_tools.entry import has_private_pool, marked_calls, read_signature
 from hloserve.hlo_tools.mlir import Operation, Value
 from hloserve.hlo_tools.passes.pipeline import Outcome
 from hloserve.hlo_tools.scan import scan
@@ -62,12 +62,9 @@ def _obstacle(op: Operation, mark: Mark, tracer: Tracer) -> str | None:
     ):
         return "its weight is computed in the step; pass it as a parameter"
     if mark.op is Op.PAGED_ATTENTION:
-        pool, updated = op.operands[3], op.results[1]
-        if mlir.type_of(pool).shape[1] % BLOCK_SIZE_MULTIPLE:
+        if mlir.type_of(op.operands[3]).shape[1] % BLOCK_SIZE_MULTIPLE:
             return f"its block size is not a multiple of {BLOCK_SIZE_MULTIPLE}"
-        # The kernel orders a block's bytes in its own way, so nothing else may look inside.
-        is_private = [user.name for user in mlir.users(updated)] == ["func.return"]
-        if mlir.producer(pool) or len(mlir.users(pool)) > 1 or not is_private:
+        if not has_private_pool(op):  # the kernel orders a block's bytes in its own way
             return "other ops use its pool"
     return None
 

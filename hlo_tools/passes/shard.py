@@ -1,0 +1,196 @@
+"""Tensor parallelism: rewrites a program into what each of several devices runs.
+
+Marked ops say how they split. Every split result is gathered at once, and ops that can work on a
+part look through that gather. The gathers that nobody needs then vanish, and the rest keep plain
+ops right. The KV pool is only ever seen in parts.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hloserve.hlo_tools import mlir, reference
+from hloserve.hlo_tools.contract import OP_ATTRIBUTE, Mark, Op, Shard
+from hloserve.hlo_tools.entry import (
+    has_private_pool,
+    marked_calls,
+    parameters_by_value,
+    write_parameters,
+)
+from hloserve.hlo_tools.errors import HloserveError
+from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
+from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
+from hloserve.hlo_tools.signature import TensorType
+
+_POOL_HEAD_AXIS = 3
+
+
+def shard(module: mlir.Module, count: int) -> Outcome:
+    marks, sharder = dict(marked_calls(module)), _Sharder(module, count)
+    attentions = [op for op, mark in marks.items() if mark.shard is Shard.HEAD]
+    if not attentions:
+        raise HloserveError(
+            f"tensor_parallel_size is {count}, but the program has no attention marked to shard by "
+            "head; build it from hloserve.models.ops, or leave the option out"
+        )
+    for heads in {mlir.type_of(op.operands[3]).shape[_POOL_HEAD_AXIS] for op in attentions}:
+        if heads % count:
+            sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
+            raise HloserveError(
+                f"tensor_parallel_size is {count}, which does not divide the model's {heads} KV "
+                f"heads; choose one of {sizes}"
+            )
+    for op, mark in [(op, marks.get(op)) for op in mlir.body(module)]:
+        with ir.InsertionPoint(op):
+            results = sharder.marked(op, mark) if mark else sharder.plain(op)
+        if results:
+            mlir.replace(op, results)
+            sharder.outcome.changes[f"{mark.op if mark else 'reshape'} ops split {count} ways"] += 1
+    return sharder.finish()
+
+
+class _Sharder:
+    def __init__(self, module: mlir.Module, count: int) -> None:
+        self._module, self._count, self.outcome = module, count, Outcome()
+        self._parameters = parameters_by_value(module)
+        self._functions = mlir.Functions(module, "cpu")
+        self._parts: dict[Value, Value] = {}  # from a gathered value to its part, cut along axis 1
+        self._uses: Counter[Value] = Counter()  # of parameters, as parts
+        self._groups = ir.DenseElementsAttr.get(np.arange(count, dtype=np.int64)[None])
+
+    def plain(self, op: Operation) -> list[Value]:
+        if op.name == "stablehlo.reshape" and (part := self._parts.get(op.operands[0])):
+            shape = mlir.type_of(op.result).shape
+            if len(shape) > 1 and shape[0] == part.type.shape[0] and shape[1] % self._count == 0:
+                return [self._gather(mlir.reshape(part, self._cut(op.result, 1).shape))]
+        return []
+
+    def marked(self, op: Operation, mark: Mark) -> list[Value]:
+        """The values that replace the call's results, or none if every device runs all of it."""
+        operands, parts = list(op.operands), self._parts
+        match mark.op, mark.shard, operands:
+            case Op.EMBEDDING, Shard.COLUMN, [table, ids] if self._divides(table, 0):
+                rows = self._parameter(table, 0).type.shape[0]
+                local, is_mine = self._trace(
+                    partial(_local_ids, rows), [ids, stablehlo.replica_id()]
+                )
+                (found,) = self._call(mark, [table, local])
+                return [self._sum(*self._trace(_keep_rows, [found, is_mine]))]
+            case Op.LINEAR, Shard.COLUMN, [x, *weights] if self._divides(weights[0], 0):
+                weights = [self._parameter(weight, 0) for weight in weights]
+                return [self._gather(*self._call(mark, [x, *weights]))]
+            case Op.LINEAR, Shard.ROW, [x, weight, *bias] if x in parts and self._divides(
+                weight, 1
+            ):
+                total = self._sum(*self._call(mark, [parts[x], self._parameter(weight, 1)]))
+                return self._trace(jnp.add, [total, *bias]) if bias else [total]
+            case Op.EXPERTS, Shard.EXPERT, [x, logits, gate, up, down] if self._divides(gate, 1):
+                # Every device holds some columns of every expert, so routing never unbalances them.
+                weights = list(map(self._parameter, (gate, up, down), (1, 1, 2)))
+                return [self._sum(*self._call(mark, [x, logits, *weights]))]
+            case Op.PAGED_ATTENTION, Shard.HEAD, [q, k, v, pool, *batch]:
+                if not has_private_pool(op):
+                    raise HloserveError("tensor_parallel_size needs pools that only attention uses")
+                heads = [self._part(value) for value in (q, k, v)]
+                mixed, pool = self._call(
+                    mark, [*heads, self._parameter(pool, _POOL_HEAD_AXIS), *batch]
+                )
+                return [self._gather(mixed), pool]
+            case Op.GATED_ACTIVATION, _, [gate, up] if gate in parts and up in parts:
+                return [self._gather(*self._call(mark, [parts[gate], parts[up]]))]
+            case Op.RMS_NORM | Op.ROTARY, _, [x, other] if x in parts and len(x.type.shape) == 3:
+                return [self._gather(*self._call(mark, [parts[x], other]))]
+        return []
+
+    def finish(self) -> Outcome:
+        for value, parameter in self._parameters.items():
+            if parameter.shard_axis is not None and len(mlir.users(value)) > self._uses[value]:
+                raise HloserveError(f"{parameter} is sharded by one op, but used whole by another")
+        write_parameters(self._module, tuple(self._parameters.values()))
+        self._module.operation.attributes["mhlo.num_replicas"] = ir.Attribute.parse(
+            f"{self._count} : i32"
+        )
+        mlir.inline(self._module)
+        return self.outcome
+
+    def _divides(self, weight: Value, axis: int) -> bool:
+        parameter = self._parameters.get(weight)
+        if parameter and parameter.type.shape[axis] % self._count == 0:
+            return True
+        self.outcome.left[f"weights that are computed, or do not divide by {self._count}"] += 1
+        return False
+
+    def _cut(self, value: Value, axis: int) -> TensorType:
+        type = mlir.type_of(value)
+        return replace(
+            type, dims=tuple(n // self._count if i == axis else n for i, n in enumerate(type.shape))
+        )
+
+    def _parameter(self, value: Value, axis: int) -> Value:
+        parameter = self._parameters.get(value)
+        if parameter is None or parameter.shard_axis not in (None, axis):
+            raise HloserveError(
+                f"{parameter or 'a value computed in the step'} cannot be sharded as its op is "
+                "marked; hand each sharded op its own parameters, as they are stored"
+            )
+        self._uses[value] += 1
+        if parameter.shard_axis is None:
+            value.set_type(mlir.to_ir(self._cut(value, axis)))
+            self._parameters[value] = replace(parameter, shard_axis=axis)
+            name = parameter.name or ""
+            self.outcome.weights[name] = partial(_slice_weight, name, axis, self._count)
+        return value
+
+    def _part(self, value: Value) -> Value:
+        if value in self._parts:
+            return self._parts[value]
+        size = self._cut(value, 1).shape[1]
+        return self._trace(partial(_own_part, size), [value, stablehlo.replica_id()])[0]
+
+    def _trace(self, run: object, operands: Sequence[Value]) -> list[Value]:
+        return list(self._functions.call("shard", run, operands).results)
+
+    def _call(self, mark: Mark, operands: Sequence[Value]) -> list[Value]:
+        body = partial(getattr(reference, mark.op), **mark.attributes)
+        attributes = {
+            OP_ATTRIBUTE: mlir.to_attribute(mark.to_json()),
+            "no_inline": ir.UnitAttr.get(),
+        }
+        return list(self._functions.call(f"hloserve.{mark.op}", body, operands, attributes).results)
+
+    def _gather(self, part: Value) -> Value:
+        type = mlir.type_of(part)
+        rows, width, *rest = type.shape
+        whole = mlir.to_ir(replace(type, dims=(rows, width * self._count, *rest)))
+        gathered = stablehlo.AllGatherOp([whole], [part], 1, self._groups).result
+        self._parts[gathered] = part
+        return gathered
+
+    def _sum(self, value: Value) -> Value:
+        op = stablehlo.AllReduceOp([value.type], [value], self._groups)
+        scalar = mlir.to_ir(TensorType("f32", ()))
+        block = op.regions[0].blocks.append(scalar, scalar)
+        with ir.InsertionPoint(block):
+            stablehlo.return_([stablehlo.add(*block.arguments)])
+        return op.result
+
+
+def _slice_weight(name: str, axis: int, count: int, fetch: Fetch, rank: int) -> np.ndarray:
+    return np.split(fetch(name), count, axis)[rank]
+
+
+def _local_ids(rows: int, ids: Array, rank: Array) -> tuple[Array, Array]:
+    return ids % rows, ids // rows == rank.astype(jnp.int32)
+
+
+def _keep_rows(rows: Array, wanted: Array) -> Array:
+    return jnp.where(wanted[:, None], rows, 0)
+
+
+def _own_part(size: int, whole: Array, rank: Array) -> Array:
+    return lax.dynamic_slice_in_dim(whole, rank * size, size, axis=1)
