@@ -52,6 +52,8 @@ class DevicePool:
         self._lock = threading.Lock()
         self._queue: deque[tuple[Callable[[], Any], Future]] = deque()
         self._worker = ThreadPoolExecutor(1, "hloserve-kv-copy")
+        self._helper = ThreadPoolExecutor(1, "hloserve-kv-fill")
+        self._filled = np.zeros(self.num_blocks, bool)  # by a scatter
 
     def step(self, run: Callable[[list[jax.Array]], tuple[list[jax.Array], T]]) -> T:
         with self._lock:
@@ -120,8 +122,17 @@ class DevicePool:
         if not self._ever_donated:
             # A buffer from `device_put` may be the caller's own memory, or a read-only mapping.
             self._donate(lambda arrays: (_take_ownership(arrays), None))
-        for view, layer in zip(self._host_views(), layers, strict=True):
-            view[block_ids] = layer
+        pairs = list(zip(self._host_views(), layers, strict=True))
+        if self._filled[block_ids].all():
+            _write(block_ids, pairs)
+            return
+        # A block's first write faults its memory in, which can cost ten times the copy.
+        self._filled[block_ids] = True
+        other_half = self._helper.submit(_write, block_ids, pairs[1::2])
+        try:
+            _write(block_ids, pairs[::2])
+        finally:
+            other_half.result()
 
     def _scatter_on_device(
         self, block_ids: np.ndarray, layers: Layers, arrays: list[jax.Array]
@@ -134,13 +145,14 @@ class DevicePool:
 
     def _donate(self, run: Callable[[list[jax.Array]], tuple[list[jax.Array], T]]) -> T:
         arrays = [ref.take() for ref in self.refs]
+        first = arrays[0]
         try:
             arrays, result = run(arrays)
         finally:
             # After a failure these are the old arrays, and a ref refuses one that was consumed.
             for ref, array in zip(self.refs, arrays, strict=True):
                 ref.put(array)
-        self._ever_donated = True
+        self._ever_donated |= arrays[0] is not first
         return result
 
     def _run_queue(self) -> None:
@@ -162,6 +174,11 @@ class DevicePool:
                 self._views.append(np.ctypeslib.as_array(memory).reshape(self.num_blocks, -1))
             self._viewed = arrays
         return self._views
+
+
+def _write(block_ids: np.ndarray, pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:
+    for view, layer in pairs:
+        view[block_ids] = layer
 
 
 def _pad_to_power_of_two(rows: np.ndarray) -> np.ndarray:

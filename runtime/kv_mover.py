@@ -3,10 +3,11 @@
 import logging
 import time
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 GIB = 1 << 30
 ACCELERATOR_HOST_GIB = 4
-STAGING_BYTES = 64 << 20  # moved to or from a tier in one turn at the pool
+READ_BATCH_BYTES = 4 << 20  # stays in the processor's cache between two copies
+WRITE_BATCH_BYTES = 64 << 20  # a busy pool gives one turn a step
 OnLoaded = Callable[[TokenSequence, int], None]
 
 
@@ -47,7 +49,6 @@ class KVMover:
         self._pool, self._counts, self._post = pool, counts, post
         self._role, self._lease_s = session.config.role, options.kv_lease_s
         self._block_bytes = sum(self._kv_cache.slice_byte_size)
-        self._batch_size = max(1, STAGING_BYTES // self._block_bytes)
         self._host = self._disk = None
         host_gib = options.kv_host_gib
         if host_gib is None and session.platform != "cpu":
@@ -169,23 +170,34 @@ class KVMover:
 
     def _read(self, sources: Sequence[Future[np.ndarray] | bytes], block_ids: list[int]) -> int:
         """Returns how many blocks landed before the first miss."""
-        staging = np.empty((min(self._batch_size, len(sources)), self._block_bytes), np.uint8)
+        size = max(1, READ_BATCH_BYTES // self._block_bytes)
         layer_ends = np.cumsum(self._kv_cache.slice_byte_size)[:-1]
-        for start in range(0, len(sources), len(staging)):
-            batch = sources[start : start + len(staging)]
-            count = 0
-            while count < len(batch) and self._fetch(batch[count], staging[count]):
-                count += 1
-            if count:
-                layers = np.split(staging[:count], layer_ends, axis=1)
-                self._kv_cache.copy_from_host(block_ids[start : start + count], layers).result()
-            if count < len(batch):
-                # The rest is computed anyway, so saving it afresh mends any damage further on.
-                for source in sources[start + count :]:
-                    if self._disk and isinstance(source, bytes):
-                        self._disk.discard(source)
-                return start + count
-        return len(sources)
+        copies: deque[tuple[Future[None], np.ndarray]] = deque()
+        num_read = 0
+        try:
+            while batch := sources[num_read : num_read + size]:
+                # Reading goes on while earlier batches wait for a step to end.
+                if copies and copies[0][0].done():
+                    copy, staging = copies.popleft()
+                    copy.result()
+                else:
+                    staging = np.empty((size, self._block_bytes), np.uint8)
+                count = sum(1 for _ in takewhile(bool, map(self._fetch, batch, staging)))
+                if count:
+                    layers = np.split(staging[:count], layer_ends, axis=1)
+                    ids = block_ids[num_read : num_read + count]
+                    copies.append((self._kv_cache.copy_from_host(ids, layers), staging))
+                num_read += count
+                if count < len(batch):
+                    break
+        finally:
+            for copy, _ in copies:
+                copy.result()
+        # The rest is computed anyway, so saving it afresh mends any damage further on.
+        for source in sources[num_read:]:
+            if self._disk and isinstance(source, bytes):
+                self._disk.discard(source)
+        return num_read
 
     def _fetch(self, source: Future[np.ndarray] | bytes, out: np.ndarray) -> bool:
         if isinstance(source, bytes):
@@ -194,13 +206,13 @@ class KVMover:
         return True
 
     def _write(self, disk: DiskTier, hashes: list[bytes], block_ids: list[int]) -> None:
-        now_ns = time.time_ns()
+        size, now_ns = max(1, WRITE_BATCH_BYTES // self._block_bytes), time.time_ns()
         # A later block looks a little older, so that a sequence's tail is trimmed before its head.
         used_ns = [now_ns - 1000 * index for index in range(len(hashes))]
         try:
             missing = [i for i, key in enumerate(hashes) if not disk.touch(key, used_ns[i])]
-            for start in range(0, len(missing), self._batch_size):
-                batch = missing[start : start + self._batch_size]
+            for start in range(0, len(missing), size):
+                batch = missing[start : start + size]
                 layers = self._kv_cache.copy_to_host(block_ids[i] for i in batch).result()
                 for row, i in enumerate(batch):
                     block = np.concatenate([layer[row] for layer in layers])

@@ -1,9 +1,13 @@
 """A request's tokens and log-probabilities depend on nothing but the request."""
 
+import random
+from functools import partial
+
 import numpy as np
 import pytest
 
-from hloserve.runtime import Engine, EngineOptions
+from hloserve.hlo_tools.options import SessionOptions
+from hloserve.runtime import Engine, EngineOptions, Session
 from hloserve.runtime.outputs import join_outputs
 from tests.checkpoints import write_checkpoint
 from tests.runtime.engines import bits, one, prompt, request, wait_until, wait_until_drained
@@ -109,6 +113,32 @@ def test_prompt_lookup_changes_no_bit(request, session_name, alone):
         assert 0 < engine.stats().accepted_draft_tokens < engine.stats().draft_tokens
 
 
+def test_random_aborts_change_no_survivors_bit_and_leak_no_block(tight_session, alone, tmp_path):
+    rng = random.Random(0)
+    options = EngineOptions(speculative="ngram", kv_host_gib=1, kv_cache_dir=tmp_path)
+    picks = rng.choices(range(len(CROWD)), k=60)
+    streams, handles = [[] for _ in picks], []
+
+    def collect(stream, output):
+        stream.append(output)
+        if handles and rng.random() < 0.03:
+            rng.choice(handles).abort()
+
+    with Engine(tight_session, options) as engine:
+        callbacks = (partial(collect, stream) for stream in streams)
+        handles += engine.submit_all(zip((CROWD[pick] for pick in picks), callbacks, strict=True))
+        wait_until(lambda: not (stats := engine.stats()).running and not stats.waiting)
+        wait_until_drained(engine)
+    reasons = set()
+    for pick, stream in zip(picks, streams, strict=True):
+        for index, expected in enumerate(alone[pick]):
+            output = join_outputs([part for part in stream if part.index == index])
+            reasons.add(output.finish_reason)
+            assert output.logprobs == expected[1][: len(output.token_ids)]
+            assert output.finish_reason == "abort" or bits([output]) == [expected]
+    assert reasons == {"abort", "length", "stop"}
+
+
 @pytest.fixture(scope="module")
 def smaller_bundle(tmp_path_factory):
     from hloserve.models.resolve import resolve_bundle
@@ -122,3 +152,15 @@ def test_draft_model_changes_no_bit(roomy_session, smaller_bundle, alone):
         assert [bits(engine.generate([each])[0]) for each in CROWD] == alone
         assert together(engine) == alone
         assert 0 < engine.stats().accepted_draft_tokens < engine.stats().draft_tokens
+
+
+@pytest.mark.slow
+def test_real_model_keeps_its_bits_under_every_pressure_at_once(smol_bundle):
+    requests = [request(prompt(25, seed), 48, temperature=2) for seed in range(2)] + CROWD[3:6]
+    with Session(smol_bundle) as session, Engine(session) as engine:
+        expected = [bits(engine.generate([each])[0]) for each in requests]
+    options = SessionOptions(num_blocks=4, max_num_batched_tokens=19, threads=3)
+    drafting = EngineOptions(speculative="ngram", kv_host_gib=1)
+    with Session(smol_bundle, options) as session, Engine(session, drafting) as engine:
+        assert [bits(outputs) for outputs in engine.generate(requests)] == expected
+        assert engine.stats().preemptions and engine.stats().accepted_draft_tokens

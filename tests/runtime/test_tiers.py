@@ -7,11 +7,19 @@ import numpy as np
 import pytest
 
 from hloserve.hlo_tools.errors import HloserveError
-from hloserve.runtime import Engine, EngineOptions
+from hloserve.runtime import Engine, EngineOptions, kv_mover
 from hloserve.runtime.disk_tier import DiskTier
 from tests.runtime.engines import bits, one, prompt, request, wait_until, wait_until_drained
 
 REQUEST = request(prompt(100), 4)
+
+
+@pytest.fixture(params=[1, 2], ids=lambda blocks: f"batches-of-{blocks}")
+def small_batches(request, monkeypatch, tight_session):
+    """A tiny model's blocks would otherwise always fit one batch."""
+    size = request.param * sum(tight_session.config.slice_byte_size)
+    monkeypatch.setattr(kv_mover, "READ_BATCH_BYTES", size)
+    monkeypatch.setattr(kv_mover, "WRITE_BATCH_BYTES", size)
 
 
 def scramble(session):
@@ -63,6 +71,7 @@ def test_tiers_change_no_bit_under_preemption(tight_session, tmp_path):
     assert engine.stats().preemptions and engine.stats().kv_tier_tokens
 
 
+@pytest.mark.usefixtures("small_batches")
 def test_restarted_engine_reads_a_known_prompt_from_private_files(tight_session, tmp_path):
     cold, warm = (after_restart(tight_session, tmp_path) for _ in range(2))
     assert (cold.cached_tokens, warm.cached_tokens, bits([warm])) == (0, 96, bits([cold]))
@@ -83,6 +92,7 @@ def test_restarted_engine_reads_a_known_prompt_from_private_files(tight_session,
     ],
     ids=["empty", "short", "long", "flipped", "version", "another-block"],
 )
+@pytest.mark.usefixtures("small_batches")
 def test_damaged_file_is_a_miss_and_is_written_again(tight_session, tmp_path, damage):
     cold = after_restart(tight_session, tmp_path)
     first, *others = newest_first(tmp_path)
