@@ -26,6 +26,7 @@ def run() -> None:
 def main(argv: list[str]) -> int:
     if folder := os.environ.get("BUILD_WORKING_DIRECTORY"):  # `bazel run` starts in its runfiles
         os.chdir(folder)
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # whatever the locale
     _log_to_stderr()
     try:
         return launch(argv[1:])

@@ -12,9 +12,15 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:
-        settings = json.loads(path.read_bytes())
+        settings = json.loads(path.read_bytes(), parse_float=_number)
     except (ValueError, RecursionError) as error:
         raise HloserveError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(settings, dict):
         raise HloserveError(f"{path} must hold a JSON object")
     return {name: value for name, value in settings.items() if value is not None}
+
+
+def _number(text: str) -> float:
+    """Some tools save a count as 20.0."""
+    number = float(text)
+    return int(number) if number.is_integer() else number

@@ -50,6 +50,7 @@ class TextModel:
         try:
             defaults = _sampling_defaults(settings)
             eos_ids = _eos_ids(settings, tokenizer)
+            max_new_tokens = _max_new_tokens(settings)
         except HloserveError as error:
             raise HloserveError(f"{path}: {error}") from None
         for name, neutral in _NOT_APPLIED.items():
@@ -58,7 +59,7 @@ class TextModel:
         return cls(
             tokenizer=tokenizer,
             templates=_templates(folder, tokenizer, chat_template),
-            max_new_tokens=defaults.pop("max_tokens", None),
+            max_new_tokens=max_new_tokens,
             sampling_defaults=defaults,
             eos_ids=eos_ids,
             control_ids=frozenset(
@@ -73,10 +74,17 @@ def _sampling_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
         raise HloserveError(f"do_sample is {do_sample!r:.40}; it must be true or false")
     if not do_sample:
         defaults["temperature"] = 0.0
-    if "max_new_tokens" in settings:
-        defaults["max_tokens"] = settings["max_new_tokens"]
     SamplingParams(**defaults)  # a bad value must stop the start, not fail every request
     return defaults
+
+
+def _max_new_tokens(settings: Mapping[str, Any]) -> int | None:
+    count = settings.get("max_new_tokens")
+    if count is not None and (type(count) is not int or count < 1):
+        raise HloserveError(
+            f"max_new_tokens is {count!r:.40}; it must be a whole number, at least 1"
+        )
+    return count
 
 
 def _eos_ids(settings: Mapping[str, Any], tokenizer: Tokenizer) -> tuple[int, ...]:

@@ -53,7 +53,7 @@ def test_model_without_a_template_takes_only_plain_prompts(folder):
 
 
 def test_generation_config_fills_only_what_the_request_leaves_out(folder):
-    settings = {"temperature": 0.6, "top_k": 20, "top_p": None, "max_new_tokens": 9}
+    settings = {"temperature": 0.6, "top_k": 20.0, "top_p": None, "max_new_tokens": 9}
     saved = "\ufeff" + json.dumps(settings | {"eos_token_id": [5, 6]}, indent=1).replace(
         "\n", "\r\n"
     )
