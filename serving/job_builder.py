@@ -3,7 +3,7 @@
 import functools
 import reprlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -77,7 +77,7 @@ class JobBuilder:
             text, thinking = rendered.text, rendered.thinking
         elif isinstance(prompt, str):
             text = prompt
-        elif isinstance(prompt, Iterable):
+        elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping):
             return list(prompt), thinking, tools
         else:
             raise HloserveError(f"prompt is {reprlib.repr(prompt)}; give text, ids or a Chat")

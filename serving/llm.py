@@ -122,7 +122,7 @@ class LLM:
         self.close()
 
     def _build(self, prompts: Any, params: Params, cache_salt: str | None) -> list[Job]:
-        is_batch = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
+        is_batch = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
         batch = list(prompts) if is_batch else [prompts]
         if batch and isinstance(batch[0], Integral):
             batch = [batch]

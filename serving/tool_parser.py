@@ -100,33 +100,35 @@ class ToolParser:
 
     def _in_object(self, text: str) -> str:
         """Streams once the name is known; a call in another order waits for its end."""
-        for index, char in enumerate(text):
-            if char == "<" and not self._json.in_string:
-                self._give_up()
-                return text[index:]
-            self._json.push(char)
-            self._object += char
-            if self._json.depth == 0:
-                self._parse_object()
-            elif char == "{" and (header := _HEADER.fullmatch(self._object)):
-                self._start_call(header[1], "{", self._in_arguments)
-            if self._state != self._in_object:
-                return text[index + 1 :]
-        return ""
+        taken, rest, is_broken = self._scan(text, self._may_decide)
+        self._object += taken
+        if is_broken:
+            self._give_up()
+        elif self._json.depth == 0:
+            self._parse_object()
+        elif header := _HEADER.fullmatch(self._object):
+            self._start_call(header[1], "{", self._in_arguments)
+        return rest
+
+    def _may_decide(self, char: str) -> bool:
+        return self._json.depth == 0 or (char == "{" and self._json.depth == 2)
 
     def _in_arguments(self, text: str) -> str:
-        end = 0
-        for char in text:
-            if char == "<" and not self._json.in_string:  # the model left its JSON unclosed
-                self._state = self._after_object
-                break
+        taken, rest, is_broken = self._scan(text, lambda _: self._json.depth == 1)
+        self._emit(None, taken)
+        if is_broken or self._json.depth == 1:
+            self._state = self._after_object
+        return rest
+
+    def _scan(self, text: str, is_last: Callable[[str], bool]) -> tuple[str, str, bool]:
+        """Splits off JSON text, and says whether a tag cut it short: models leave objects open."""
+        for index, char in enumerate(text):
+            if char == "<" and not self._json.in_string:
+                return text[:index], text[index:], True
             self._json.push(char)
-            end += 1
-            if self._json.depth == 1:
-                self._state = self._after_object
-                break
-        self._emit(None, text[:end])
-        return text[end:]
+            if not self._json.in_string and is_last(char):
+                return text[: index + 1], text[index + 1 :], False
+        return text, "", False
 
     def _after_object(self, text: str) -> str:
         """Skips the rest of the call's object, and its closing tag."""

@@ -96,7 +96,8 @@ def test_cancelling_a_task_aborts_its_requests(llm):
     [
         (["fine", ""], None, r"prompts\[1\]: prompt is empty"),
         ([[1, 304]], None, "prompt has the token id 304"),
-        ([USER], None, "prompt"),
+        ([USER], None, "give text, ids or a Chat"),
+        (b"bytes", None, "give text, ids or a Chat"),
         (None, None, "prompt is None"),
         ("a" * 1024, None, "max_model_len"),
         (["a", "b"], [SEEDED], "params"),
