@@ -127,8 +127,8 @@ def _resolve_roles(
             violations.append(f"{role} is ambiguous: it could be {_list(found)}; name one {role}")
         else:
             violations.append(
-                f"{role} is missing: no parameter has that name or can be {_expected(role, sizes)}; "
-                "add it, and pass keep_unused=True to jax.jit"
+                f"{role} is missing: no parameter has that name or can be "
+                f"{_expected(role, sizes)}; add it, and pass keep_unused=True to jax.jit"
             )
         disputed += found
     return roles, disputed

@@ -200,7 +200,8 @@ def _pool_size(
     if fixed is not None:
         if asked not in (0, fixed):
             raise HloserveError(
-                f"{flag} asks for {asked:,} blocks, but the program's pool has {fixed:,}; leave it out"
+                f"{flag} asks for {asked:,} blocks, but the program's pool has {fixed:,}; "
+                "leave it out"
             )
         return fixed
     if affordable is None:

@@ -96,8 +96,9 @@ class Session:
         if executor is None or not rows:
             c = self.config
             raise HloserveError(
-                f"a step has {tokens} tokens, {len(rows)} rows and {logits} logits; it needs a row, "
-                f"and takes at most {c.max_num_batched_tokens}, {c.max_num_seqs} and {c.max_num_logits}"
+                f"a step has {tokens} tokens, {len(rows)} rows and {logits} logits; it needs a "
+                f"row, and takes at most {c.max_num_batched_tokens}, {c.max_num_seqs} and "
+                f"{c.max_num_logits}"
             )
         result = self.kv_cache.step(functools.partial(executor.run, rows))
         return result if result.dtype == jnp.float32 else result.astype(jnp.float32)

@@ -44,10 +44,10 @@ const Inputs<R>* PrepareInputs(const Linear& op, Tiling tiles) {
   ParallelFor(ThreadsFor(op.threads, op.rows * depth), tiles.count, [&](int64_t tile) {
     thread_local Scratch scratch;
     float* row = scratch.Get<float>(depth);
-    std::fill(row + inputs, row + depth, 0.f);
     int64_t first = tiles.start(tile), rows = tiles.size(tile);
     for (int r = 0; r < rows; ++r) {
       RmsNorm(op.x + (first + r) * inputs, op.norm, op.epsilon, inputs, row);
+      std::fill(row + inputs, row + depth, 0.f);  // for each row, since Convert turns it in place
       Inputs<R>* out = all + first * groups + r;
       for (int64_t g = 0; g < groups; ++g) Convert(row + g * R::kGroup, out[g * rows]);
     }

@@ -1,0 +1,97 @@
+"""Random ragged attention problems, which every platform's kernel must pass."""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from hloserve.hlo_tools.contract import Mark, Op
+from tests.kernels.harness import reference_of
+
+TOKENS, ROWS, NUM_BLOCKS, LONGEST = 96, 4, 40, 150
+# heads, KV heads, head size, block size, window
+SHAPES = [
+    (1, 1, 6, 16, 0),
+    (6, 2, 40, 16, 0),
+    (4, 2, 128, 32, 0),
+    (7, 1, 72, 48, 0),
+    (3, 3, 64, 32, 37),
+]
+
+
+@dataclass
+class Case:
+    mark: Mark
+    sequences: list  # (q, k, v) of each
+    tables: np.ndarray
+    pool: np.ndarray  # all NaN, like the worst that a free block can hold
+
+    @classmethod
+    def make(cls, heads, kv_heads, head_dim, block_size, window, seed=0):
+        random = np.random.default_rng(seed)
+        lengths = [1, block_size, int(random.integers(2, 70)), LONGEST]
+        sequences = [
+            [
+                random.normal(size=(n, h, head_dim)).astype(np.float32)
+                for h in (heads, kv_heads, kv_heads)
+            ]
+            for n in lengths
+        ]
+        return cls(
+            Mark(Op.PAGED_ATTENTION, attributes={"scale": 1.5 * head_dim**-0.5, "window": window}),
+            sequences,
+            random.permutation(NUM_BLOCKS).reshape(ROWS, -1).astype(np.int32),
+            np.full((NUM_BLOCKS, block_size, 2, kv_heads, head_dim), np.nan, np.float16),
+        )
+
+    def operands(self, chunks, pool):
+        """`chunks` has (sequence, start, stop) for each row."""
+        qkv = [np.concatenate([self.sequences[s][i][a:b] for s, a, b in chunks]) for i in range(3)]
+        qkv = [np.pad(x, ((0, TOKENS - len(x)), (0, 0), (0, 0)), constant_values=9) for x in qkv]
+        spare = ROWS - len(chunks)
+        starts = np.pad(np.cumsum([0] + [b - a for _, a, b in chunks]), (0, spare), "edge")
+        lengths = np.pad([b for *_, b in chunks], (0, spare))
+        tables = np.pad(self.tables[[s for s, *_ in chunks]], ((0, spare), (0, 0)))
+        batch = (starts, lengths, tables, [0, 0, len(chunks)])
+        return [*qkv, pool, *(np.array(x, np.int32) for x in batch)]
+
+    def run(self, kernel, seed, pool=None):
+        """Feeds all sequences in random chunks and company, and returns all their outputs."""
+        random, pool = np.random.default_rng(seed), self.pool.copy() if pool is None else pool
+        outputs = [[] for _ in self.sequences]
+        while left := [s for s, (q, *_) in enumerate(self.sequences) if len(outputs[s]) < len(q)]:
+            chunks, budget = [], TOKENS
+            for s in random.permutation(left)[: random.integers(1, ROWS + 1)]:
+                start = len(outputs[s])
+                size = min(random.choice([1, 2, 17, 90]), len(self.sequences[s][0]) - start, budget)
+                chunks += [(s, start, start + size)] if size else []
+                budget -= size
+            mixed, pool = kernel(*self.operands(chunks, pool))
+            rows = iter(np.asarray(mixed))
+            for s, start, stop in chunks:
+                outputs[s] += [next(rows) for _ in range(start, stop)]
+            assert not any(row.any() for row in rows), "padding must come out as zeros"
+        return np.concatenate(outputs)
+
+
+@functools.cache
+def expected(shape):
+    case = Case.make(*shape)
+    return case.run(jax.jit(reference_of(case.mark)), seed=0)
+
+
+def check_attention(shape, make_kernel, tolerance):
+    """The kernel matches the reference, and gives the same bits however tokens are batched."""
+    case = Case.make(*shape)
+    kernel = make_kernel(case)
+    actual = case.run(kernel, seed=1)
+    np.testing.assert_allclose(actual, expected(shape), atol=tolerance, equal_nan=False)
+    np.testing.assert_array_equal(actual, case.run(kernel, seed=2))
+
+
+def check_saturation(case, kernel):
+    q, k, v = case.sequences[0]
+    case.sequences[0] = [q, k, np.full_like(v, -1e9)]
+    mixed, _ = kernel(*case.operands([(0, 0, 1)], case.pool.copy()))
+    np.testing.assert_array_equal(mixed[0], -65504)
