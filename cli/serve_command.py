@@ -34,4 +34,4 @@ def run(values: flags.FlagValues) -> None:
         )
         app = create_app(llm, options)
         gc.freeze()  # or every full collection walks JAX's objects, and stalls all streams
-        listener.serve(app, values.shutdown_timeout)
+        listener.serve(app, values.shutdown_timeout, abort=llm.engine.close)

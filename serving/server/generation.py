@@ -108,6 +108,8 @@ class Generation(Response):
         return Stream(llm.engine, jobs, whole=not self._body.stream, observer=observer)
 
     def _whole(self, form: Format, choices: list[Choice]) -> Response:
+        if any(choice.finish_reason == "abort" for choice in choices):  # or nobody is listening
+            raise HTTPException(503, "the server is shutting down; send the request again")
         reply = form.whole(choices)
         if is_prefill_leg(self._body):
             reply["kv_transfer_params"] = transfer_params(choices)

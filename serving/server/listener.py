@@ -1,10 +1,11 @@
 """Owns the server's socket, from before the model loads until the last request has drained."""
 
+import asyncio
 import ipaddress
 import logging
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -14,8 +15,20 @@ from starlette.types import ASGIApp
 from hloserve.hlo_tools.errors import HloserveError
 
 _KEEP_ALIVE_S = 120  # longer than clients and routers keep an idle connection, so they close first
+_FAREWELL_S = 2  # for aborted requests to send their last bytes
 
 logger = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, drain_s: int, abort: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._drain_s = drain_s
+        self._abort = abort
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._drain_s, self._abort)
+        await super().shutdown(sockets)
 
 
 class Listener:
@@ -33,8 +46,8 @@ class Listener:
         self.is_loopback = ipaddress.ip_address(bound).is_loopback
         self.url = f"http://[{bound}]:{port}" if ":" in bound else f"http://{bound}:{port}"
 
-    def serve(self, app: ASGIApp, drain_s: int) -> None:
-        """Serves until SIGTERM or SIGINT, then gives the open requests `drain_s` to finish."""
+    def serve(self, app: ASGIApp, drain_s: int, abort: Callable[[], None]) -> None:
+        """Serves until SIGTERM or SIGINT. Open requests get `drain_s`, then `abort` ends them."""
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -45,9 +58,9 @@ class Listener:
             server_header=False,
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=drain_s,
+            timeout_graceful_shutdown=drain_s + _FAREWELL_S,
         )
-        server = uvicorn.Server(config)
+        server = _Server(config, drain_s, abort)
         # uvicorn raises the signal again when it has drained, which must not kill the process.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, server.handle_exit)

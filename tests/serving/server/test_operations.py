@@ -146,17 +146,21 @@ def test_browsers_get_no_cors_and_the_log_has_no_prompt_or_key(server):
 @pytest.mark.slow
 def test_flags_reach_the_server_and_sigterm_drains_it(scripted_bundle):
     flags = ["--max-tokens", "3", "--num_blocks=8", "--allowed_origins=http://page.test"]
-    with Server(scripted_bundle, *flags) as server:
+    with Server(scripted_bundle, *flags, "--shutdown_timeout=3") as server:
         assert complete(server, max_tokens=None).usage.completion_tokens == 3
         with pytest.raises(openai.BadRequestError):  # it could never fit the pool
             complete(server, "a" * 200, max_tokens=200)
         with closing(server.send("/v1/models", Origin="http://page.test")) as connection:
             assert connection.getresponse().getheader("Access-Control-Allow-Origin")
         options = {"stream": True, "stream_options": {"include_usage": True}}
-        chunks = complete(server, n=16, max_tokens=100, **options)
+        chunks = complete(server, n=4, max_tokens=50, **options)
         next(chunks)
+        endless = server.send("/v1/completions", ENDLESS | {"prompt": ["a"] * 7, "max_tokens": 250})
+        wait_until(lambda: server.call("/get_load")[1]["load"] >= 7 * 128)
         server.process.send_signal(signal.SIGTERM)
-        assert list(chunks)[-1].usage.completion_tokens == 1600
+        assert list(chunks)[-1].usage.completion_tokens == 200
+        with closing(endless):
+            assert endless.getresponse().status == 503
         assert server.process.wait(60) == 0
 
 
