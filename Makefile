@@ -7,7 +7,9 @@ ARGS ?=
 BIN := .venv/bin
 INSTALL := -m pip install -qq --disable-pip-version-check
 LOCKED := $(BIN)/python $(INSTALL) --require-hashes --no-deps
-EDITABLE := $(INSTALL) --no-build-isolation --no-deps --editable .
+# CMake would otherwise remember a launcher, such as the ccache of a CI run, after it is gone.
+EDITABLE := $(INSTALL) --no-build-isolation --no-deps --editable . \
+  --config-settings=cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=$(CMAKE_CXX_COMPILER_LAUNCHER)
 NATIVE := $(wildcard kernels/cpu/native/*)
 # The folder itself is listed, as its time changes when a file is removed.
 KERNEL_INPUTS := CMakeLists.txt pyproject.toml kernels/cpu/native $(NATIVE)
