@@ -20,9 +20,9 @@ async def post(port: int, path: str, body: dict[str, Any]) -> AsyncIterator[dict
         if b"text/event-stream" not in await reader.readuntil(b"\r\n\r\n"):
             yield json.loads(await reader.read())
             return
-        while (line := await reader.readuntil()) != b"data: [DONE]\n":
-            if line.startswith(b"data: "):  # no event is split between chunks
-                yield json.loads(line[6:])
+        # No event is split between chunks, so a chunk's framing lies wholly before `data:`.
+        while (event := (await reader.readuntil(b"\n\n")).partition(b"data: ")[2]) != b"[DONE]\n\n":
+            yield json.loads(event.decode())
     finally:
         writer.close()
 

@@ -16,7 +16,6 @@ from hloserve.runtime.machine import measure_peaks, peak_memory_bytes
 from hloserve.runtime.outputs import Output
 from hloserve.runtime.sampling_params import SamplingParams
 from hloserve.serving.llm import LLM
-from hloserve.serving.stream import Stream
 
 _DEFAULT_MAX_TOKENS = 128
 _WARM_UP_TOKENS = 32
@@ -88,7 +87,7 @@ def _measure(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> Run:
         times_s[index] += [time.perf_counter() - start_s] * len(output.token_ids)
 
     start_s = time.perf_counter()
-    list(Stream(llm.engine, jobs, whole=True, observer=observe))
+    list(llm.submit(jobs, whole=True, observer=observe))
     return Run(len(prompts[0]), times_s)
 
 

@@ -21,9 +21,10 @@ from hloserve.serving.messages import Message
 from hloserve.serving.prompts import Chat, Prompt
 from hloserve.serving.reply_reader import Job
 from hloserve.serving.results import Choice, Result
-from hloserve.serving.stream import Stream
+from hloserve.serving.stream import Observer, Stream
 from hloserve.serving.text_model import TextModel
 from hloserve.serving.tokenizer import Tokenizer
+from hloserve.serving.wakeups import Wakeups
 
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -61,6 +62,7 @@ class LLM:
             self.engine = stack.enter_context(Engine(self.session, engine_options))
             self._resources = stack.pop_all()
         config = self.session.config
+        self._wakeups = Wakeups()
         self.tokenizer = text.tokenizer
         self.jobs = JobBuilder(text, config.vocab_size, config.max_model_len, config.max_tokens)
 
@@ -74,7 +76,7 @@ class LLM:
     ) -> list[Result]:
         """One result a prompt, in order. A batch shows a progress bar on a terminal."""
         jobs = self._build(prompts, params, cache_salt)
-        with Stream(self.engine, jobs, whole=True) as stream:
+        with self.submit(jobs, whole=True) as stream:
             choices: Iterable[Choice] = stream
             if progress and len(jobs) > 1 and sys.stderr.isatty():
                 choices = _with_progress(stream, sum(job.request.params.n for job in jobs))
@@ -87,7 +89,7 @@ class LLM:
         import asyncio
 
         jobs = await asyncio.to_thread(self._build, prompts, params, cache_salt)
-        with Stream(self.engine, jobs, whole=True) as stream:
+        with self.submit(jobs, whole=True) as stream:
             return stream.results([choice async for choice in stream])
 
     def chat(
@@ -109,7 +111,13 @@ class LLM:
         self, prompts: Prompts, params: Params = None, *, cache_salt: str | None = None
     ) -> Stream:
         """Starts the replies, and returns their pieces for `for` or `async for`."""
-        return Stream(self.engine, self._build(prompts, params, cache_salt))
+        return self.submit(self._build(prompts, params, cache_salt))
+
+    def submit(
+        self, jobs: Sequence[Job], *, whole: bool = False, observer: Observer | None = None
+    ) -> Stream:
+        """Starts jobs from `self.jobs.build`: the level below the other methods."""
+        return Stream(self.engine, self._wakeups, jobs, whole, observer)
 
     def close(self) -> None:
         """Aborts what is running, and frees the weights and the KV pool."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 from hloserve.runtime.outputs import Output, join_outputs
 from hloserve.serving.reply_reader import Job, ReplyReader
 from hloserve.serving.results import Choice, Result
+from hloserve.serving.wakeups import Wakeups
 
 if TYPE_CHECKING:
     from hloserve.runtime.engine import Engine
@@ -27,12 +28,13 @@ class Stream:
     def __init__(
         self,
         engine: "Engine",
+        wakeups: Wakeups,
         jobs: Sequence[Job],
-        *,
-        whole: bool = False,
-        observer: Observer | None = None,
+        whole: bool,
+        observer: Observer | None,
     ) -> None:
         self.jobs = jobs
+        self._wakeups = wakeups
         self._whole = whole
         self._observer = observer
         self._unfinished = sum(job.request.params.n for job in jobs)
@@ -68,7 +70,7 @@ class Stream:
         import asyncio  # a blocking caller need not wait for this import
 
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-        wake = functools.partial(loop.call_soon_threadsafe, arrived.set)
+        wake = functools.partial(self._wakeups.post, loop, arrived.set)
         with self:
             while self._unfinished:
                 arrived.clear()
@@ -96,7 +98,7 @@ class Stream:
                 return
             output = join_outputs(self._partial.pop(key))
         self._inbox.append((key, output))
-        with suppress(IndexError, RuntimeError):  # nobody waits, or the caller's loop has closed
+        with suppress(IndexError):  # nobody is waiting
             self._wakers.pop()()
 
     def _must_wait(self, wake: Callable[[], object]) -> bool:

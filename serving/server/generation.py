@@ -105,7 +105,7 @@ class Generation(Response):
     def _start(self) -> Stream:
         llm, observer = self._service.llm, self._service.metrics.observer()
         jobs = build_jobs(llm.jobs, self._body, self._params)
-        return Stream(llm.engine, jobs, whole=not self._body.stream, observer=observer)
+        return llm.submit(jobs, whole=not self._body.stream, observer=observer)
 
     def _whole(self, form: Format, choices: list[Choice]) -> Response:
         if any(choice.finish_reason == "abort" for choice in choices):  # or nobody is listening

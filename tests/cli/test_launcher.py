@@ -29,7 +29,8 @@ def assert_refused(result, named):
     assert "Traceback" not in result.stderr
     message = result.stderr[result.stderr.index("hloserve: ") :]
     assert named in message
-    assert len(message) < 600
+    assert len(message.splitlines()) <= 8  # a line for each fault
+    assert max(map(len, message.splitlines())) < 400
 
 
 def imported_by(result):
