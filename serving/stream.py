@@ -37,6 +37,7 @@ class Stream:
         self._wakeups = wakeups
         self._whole = whole
         self._observer = observer
+        self._is_pausing = False
         self._unfinished = sum(job.request.params.n for job in jobs)
         self._readers: dict[tuple[int, int], ReplyReader] = {}
         self._partial: dict[tuple[int, int], list[Output]] = {}  # the engine thread's own
@@ -66,7 +67,11 @@ class Stream:
                     arrived.wait()
                 yield from self._read()
 
-    async def __aiter__(self) -> AsyncIterator[Choice]:
+    def __aiter__(self) -> AsyncIterator[Choice]:
+        return self.paced(lambda: 0)
+
+    async def paced(self, pause_s: Callable[[], float]) -> AsyncIterator[Choice]:
+        """Lets tokens gather for `pause_s()` after each delivery, unless a choice ends sooner."""
         import asyncio  # a blocking caller need not wait for this import
 
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
@@ -79,6 +84,13 @@ class Stream:
                 # A whole reply can take a while to decode, and the loop has others to serve.
                 for choice in await asyncio.to_thread(self._read) if self._whole else self._read():
                     yield choice
+                if self._unfinished and (seconds := pause_s()):
+                    arrived.clear()
+                    self._is_pausing, timer = True, loop.call_later(seconds, arrived.set)
+                    if self._must_wait(wake):
+                        await arrived.wait()
+                    self._is_pausing = False
+                    timer.cancel()
 
     def results(self, choices: Iterable[Choice]) -> list[Result]:
         """Groups this stream's whole choices by prompt."""
@@ -98,8 +110,9 @@ class Stream:
                 return
             output = join_outputs(self._partial.pop(key))
         self._inbox.append((key, output))
-        with suppress(IndexError):  # nobody is waiting
-            self._wakers.pop()()
+        if output.finish_reason or not self._is_pausing:
+            with suppress(IndexError):  # nobody is waiting
+                self._wakers.pop()()
 
     def _must_wait(self, wake: Callable[[], object]) -> bool:
         # The waker goes in before the inbox is looked at, so no arrival falls between the two.

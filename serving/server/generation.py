@@ -25,6 +25,7 @@ from hloserve.serving.stream import Stream
 
 T = TypeVar("T")
 
+_BUSY_LOAD, _BUSY_PAUSE_S = 8, 0.05
 _LARGE_BODY_BYTES = 2**16
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -48,6 +49,10 @@ class Service:
         if is_slow or len(await request.body()) > _LARGE_BODY_BYTES:
             return await asyncio.wrap_future(self.slow_lane.submit(work))
         return await run_in_threadpool(work)
+
+    def pause_s(self) -> float:
+        """Under load, a chunk for every token of a fast model takes a tenth of the kernels' CPU."""
+        return _BUSY_PAUSE_S if self.admission.load >= _BUSY_LOAD else 0
 
     def check_alive(self) -> None:
         if self.llm.engine.failure is not None:
@@ -119,7 +124,7 @@ class Generation(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         ending = b""
         try:
-            async for piece in stream:
+            async for piece in stream.paced(self._service.pause_s):
                 if chunk := form.chunk(piece):
                     event = _event(chunk)
                     await send({"type": "http.response.body", "body": event, "more_body": True})

@@ -67,6 +67,17 @@ def test_blocking_streamed_async_and_threaded_forms_agree(llm):
         assert tuple(entry for piece in pieces for entry in piece.logprobs) == whole.logprobs
 
 
+def test_paced_stream_gathers_tokens_but_never_delays_the_end(llm):
+    async def paced():
+        stream = llm.stream("Once", SamplingParams(max_tokens=300, ignore_eos=True))
+        async with asyncio.timeout(60):
+            return [len(piece.token_ids) async for piece in stream.paced(lambda: 3600)]
+
+    sizes = asyncio.run(paced())
+    assert sum(sizes) == 300
+    assert len(sizes) < 100
+
+
 def test_abort_ends_every_choice(llm):
     stream = llm.stream("a", ENDLESS)
     stream.abort()
