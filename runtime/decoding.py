@@ -1,11 +1,13 @@
 """Turns one step's logits into its choices' next tokens and log-probabilities."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hloserve.runtime.batch import BatchRow
 from hloserve.runtime.choice import Choice
+from hloserve.runtime.outputs import TokenLogprobs
 from hloserve.runtime.sampler import Draw, Query, Sampler
 from hloserve.runtime.sequence import Chunk
 
@@ -23,7 +25,7 @@ class Work:
     def to_batch_row(self) -> BatchRow:
         chunk = self.chunk
         token_ids = chunk.sequence.token_ids[chunk.start : chunk.end]
-        token_ids.extend(self.draft)
+        token_ids.extend(self.draft or chunk.sequence.unread)
         num_logits = chunk.num_logits + len(self.draft)
         return BatchRow(token_ids, chunk.start, chunk.sequence.block_ids, num_logits)
 
@@ -33,6 +35,15 @@ def decode(works: Sequence[Work], logits: Any, sampler: Sampler) -> None:
 
     A token is drawn exactly as it would be with no draft, so a draft never changes the output.
     """
+    active = open_logits(works, logits, sampler)
+    while active:
+        drawing = describe_draws(active)
+        token_ids = sampler.sample(logits, [draw for _, draw in drawing])
+        active = accept_draws(drawing, token_ids, partial(sampler.score, logits))
+
+
+def open_logits(works: Sequence[Work], logits: Any, sampler: Sampler) -> list[Work]:
+    """Finds each work's row and scores prompts. Returns those that are due a token."""
     active = []
     num_rows = 0
     for work in works:
@@ -46,8 +57,7 @@ def decode(works: Sequence[Work], logits: Any, sampler: Sampler) -> None:
                 active.append(work)
             else:
                 choice.finish_reason = "length"
-    while active:
-        active = _draw_round(active, logits, sampler)
+    return active
 
 
 def _score_prompt(work: Work, logits: Any, sampler: Sampler) -> None:
@@ -60,15 +70,22 @@ def _score_prompt(work: Work, logits: Any, sampler: Sampler) -> None:
         work.choice.record(scored, of_prompt=True)
 
 
-def _draw_round(works: Sequence[Work], logits: Any, sampler: Sampler) -> list[Work]:
-    """Draws one token for each, and returns those whose draft still holds."""
-    drawing: list[tuple[Work, Draw]] = []
+def describe_draws(works: Sequence[Work]) -> list[tuple[Work, Draw]]:
+    drawing = []
     for work in works:
         try:
             drawing.append((work, work.choice.draw(work.row)))
         except Exception as error:
             work.choice.fail(error)
-    token_ids = sampler.sample(logits, [draw for _, draw in drawing])
+    return drawing
+
+
+def accept_draws(
+    drawing: Sequence[tuple[Work, Draw]],
+    token_ids: Sequence[int],
+    score: Callable[[Sequence[Query]], list[TokenLogprobs]],
+) -> list[Work]:
+    """Gives each its token, and returns those whose draft still holds."""
     scoring: list[tuple[Choice, Query]] = []
     continuing = []
     for (work, draw), token_id in zip(drawing, token_ids, strict=True):
@@ -84,7 +101,7 @@ def _draw_round(works: Sequence[Work], logits: Any, sampler: Sampler) -> list[Wo
             work.row += 1
             continuing.append(work)
     if scoring:
-        results = sampler.score(logits, [query for _, query in scoring])
+        results = score([query for _, query in scoring])
         for (choice, _), scored in zip(scoring, results, strict=True):
             choice.record(scored, of_prompt=False)
     return [work for work in continuing if not work.choice.finish_reason]

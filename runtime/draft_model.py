@@ -7,16 +7,28 @@ from pathlib import Path
 
 from hloserve.hlo_tools.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
+from hloserve.hlo_tools.program import load_program
+from hloserve.hlo_tools.scan import scan
+from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.runtime.batch import BatchRow
 from hloserve.runtime.block_pool import BlockPool
 from hloserve.runtime.choice import Choice
-from hloserve.runtime.sampler import NO_TOKEN, Draw, Sampler
+from hloserve.runtime.device_sampler import default_sampler
+from hloserve.runtime.sampler import NO_TOKEN, Draw
 from hloserve.runtime.session import Session
 
 # Drafting pays only under a light load, so its pool and batch stay small. A choice that does not
 # fit is decoded without drafts.
 MAX_BLOCKS = 512
 MAX_ROWS = 16
+
+
+def draft_bytes(bundle: Path) -> int:
+    """The most that a draft model's weights and pool take. Its target's session leaves it free."""
+    program = load_program(bundle)
+    config = SessionConfig.from_program(program, SessionOptions(num_blocks=MAX_BLOCKS))
+    weights = sum(p.type.size_bytes for p in scan(program.signature).weights)
+    return weights + MAX_BLOCKS * sum(config.slice_byte_size)
 
 
 @dataclass(slots=True)
@@ -44,7 +56,7 @@ class _Mirror:
 class DraftModel:
     """Samples with each choice's own parameters and key, so that its guesses tend to match."""
 
-    def __init__(self, bundle: Path, target: Session, sampler: Sampler) -> None:
+    def __init__(self, bundle: Path, target: Session) -> None:
         options = SessionOptions(
             num_blocks=min(MAX_BLOCKS, target.config.num_blocks),
             max_num_seqs=min(MAX_ROWS, target.config.max_num_seqs),
@@ -52,7 +64,12 @@ class DraftModel:
             quantization=target.options.quantization,
             threads=target.options.threads,
         )
-        self._session, self._sampler = Session(bundle, options), sampler
+        try:
+            self._session = Session(bundle, options)
+        except HloserveError as error:
+            raise HloserveError(
+                f"draft_model cannot be loaded beside the model: {error}"
+            ) from error
         self._config = config = self._session.config
         if config.vocab_size != target.config.vocab_size:
             self._session.close()
@@ -60,6 +77,7 @@ class DraftModel:
                 f"draft_model has a vocabulary of {config.vocab_size:,} tokens, but the model has "
                 f"{target.config.vocab_size:,}; choose one with the same tokenizer"
             )
+        self._sampler = default_sampler(self._session)
         self.round_cost = self._session.weight_bytes / target.weight_bytes
         self._pool = BlockPool(config.num_blocks)
         self._mirrors: dict[Choice, _Mirror] = {}

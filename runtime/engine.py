@@ -11,13 +11,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from hloserve.runtime.choice import Job
+from hloserve.runtime.device_sampler import DeviceSampler, default_sampler
 from hloserve.runtime.engine_core import EngineCore
 from hloserve.runtime.engine_options import EngineOptions
 from hloserve.runtime.outputs import EngineStats, Output, join_outputs
+from hloserve.runtime.overlap import OverlappedCore
 from hloserve.runtime.prefix_cache import root_hash
 from hloserve.runtime.prompt_lookup import PromptLookup
 from hloserve.runtime.request import Request, check_request
-from hloserve.runtime.sampler import HostSampler, Sampler
+from hloserve.runtime.sampler import Sampler
 from hloserve.runtime.speculation import Speculator
 
 if TYPE_CHECKING:
@@ -50,9 +52,13 @@ class Engine:
         self._lock = threading.Lock()  # no job enters the inbox once `_stopped` is set
         self._stopped = False
         self._num_submitted = 0  # choices
-        sampler = sampler or HostSampler()
-        self._speculator = _make_speculator(session, self.options, sampler)
-        self._core = EngineCore(session, self.options, sampler, self._speculator, self._inbox.put)
+        sampler = sampler or default_sampler(session)
+        self._speculator = _make_speculator(session, self.options)
+        core = EngineCore
+        if isinstance(sampler, DeviceSampler) and not self._speculator:  # drafts need every token
+            session.compile_feeding()
+            core = OverlappedCore
+        self._core = core(session, self.options, sampler, self._speculator, self._inbox.put)
         self._thread = threading.Thread(target=self._run, name="hloserve-engine", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # the interpreter must not exit in the middle of a step
@@ -173,13 +179,11 @@ class Engine:
             self._inbox.get()()
 
 
-def _make_speculator(
-    session: "Session", options: EngineOptions, sampler: Sampler
-) -> Speculator | None:
+def _make_speculator(session: "Session", options: EngineOptions) -> Speculator | None:
     if options.draft_model is not None:
         from hloserve.runtime.draft_model import DraftModel
 
-        drafter = DraftModel(options.draft_model, session, sampler)
+        drafter = DraftModel(options.draft_model, session)
         return Speculator(drafter, options.num_speculative_tokens, session.platform)
     if options.speculative:
         return Speculator(PromptLookup(), options.num_speculative_tokens, session.platform)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from hloserve.runtime.batch import BatchRow
 from hloserve.runtime.block_pool import BlockPool
 from hloserve.runtime.choice import Choice, Job
 from hloserve.runtime.decoding import Work, decode
@@ -67,32 +68,37 @@ class EngineCore:
 
     def step(self) -> bool:
         """Returns false if nothing can happen until a posted call has run."""
+        works, num_preempted = self._plan()
+        if not works:
+            return num_preempted > 0
+        self._run(works)
+        for work in works:
+            self._commit(work)
+        self._report_news(works)
+        return True
+
+    def _plan(self) -> tuple[list[Work], int]:
+        """The step's works, and how many sequences were preempted for them."""
         plan = self.scheduler.plan()
         self.counts["preemptions"] += plan.num_preempted
         works = self._assign(plan)
         self.mover.save_evicted()
-        if not works:
-            return plan.num_preempted > 0
-        self._run(works)
-        for work in works:
-            self._commit(work)
-        for choice in (work.choice for work in works):
-            if choice.has_news and not choice.done:
-                self._report(choice)
-                if choice.error is not None:
-                    self.end(choice.job, "error", choice.error)
-        return True
+        return works, plan.num_preempted
 
     def _run(self, works: list[Work]) -> None:
         start_s = time.perf_counter()
         rows = [work.to_batch_row() for work in works]
         decode(works, self._session.run(rows), self._sampler)
-        num_tokens = sum(len(row.token_ids) for row in rows)
-        self.counts["steps"] += 1
-        self.counts["computed_tokens"] += num_tokens
+        num_tokens = self._count(rows)
         # Only reading logits waits for an accelerator.
         if self._speculator and any(row.num_logits for row in rows):
             self._speculator.step_cost.observe(num_tokens, time.perf_counter() - start_s)
+
+    def _count(self, rows: list[BatchRow]) -> int:
+        num_tokens = sum(len(row.token_ids) for row in rows)
+        self.counts["steps"] += 1
+        self.counts["computed_tokens"] += num_tokens
+        return num_tokens
 
     def _assign(self, plan: Plan) -> list[Work]:
         drafts = self._speculator.draft(plan, self._choices) if self._speculator else {}
@@ -115,6 +121,13 @@ class EngineCore:
             self._speculator.observe(work.choice, len(work.draft), work.num_accepted)
             self.counts["draft_tokens"] += len(work.draft)
             self.counts["accepted_draft_tokens"] += work.num_accepted
+
+    def _report_news(self, works: list[Work]) -> None:
+        for choice in (work.choice for work in works):
+            if choice.has_news and not choice.done:
+                self._report(choice)
+                if choice.error is not None:
+                    self.end(choice.job, "error", choice.error)
 
     def _report(self, choice: Choice) -> None:
         job = choice.job

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from hloserve.hlo_tools.contract import Role
@@ -46,7 +47,7 @@ class Executor:
         )
 
     def run(
-        self, rows: Sequence[BatchRow], pools: list[jax.Array]
+        self, rows: Sequence[BatchRow], drawn: jax.Array | None, pools: list[jax.Array]
     ) -> tuple[list[jax.Array], jax.Array]:
         """Returns the pools' successors and the logits."""
         self.inputs.fill(rows)
@@ -56,6 +57,9 @@ class Executor:
                 arguments[self._roles[role].index] = array
         for parameter, pool in zip(self._pools, pools, strict=True):
             arguments[parameter.index] = pool
+        if drawn is not None:
+            arguments = arguments.copy()
+            arguments[self._roles[Role.INPUT_IDS].index] = self.feed(drawn)
         outputs = pjrt.execute(self._executable, arguments)
         logits = outputs[self._logits_output][0]
         if self._shares_inputs:  # the next fill must not change what this step reads
@@ -63,9 +67,19 @@ class Executor:
         parts = zip(self._pool_outputs, self._pools, strict=True)
         return [self._devices.join(outputs[index], p.shard_axis) for index, p in parts], logits
 
+    def feed(self, drawn: jax.Array) -> jax.Array:
+        """The uploaded input ids, with each `~i` replaced by `drawn[i]`."""
+        ids = self._arguments[self._roles[Role.INPUT_IDS].index]
+        return _substitute(ids, jax.device_put(drawn, ids.sharding))
+
     def _upload(self, copy: bool = False) -> dict[Role, jax.Array]:
         arrays = {role: np.array(array, copy=copy) for role, array in self.inputs.arrays.items()}
         return jax.device_put(arrays, self._devices.sharding())
+
+
+@jax.jit
+def _substitute(ids: jax.Array, drawn: jax.Array) -> jax.Array:
+    return jnp.where(ids < 0, jnp.maximum(drawn[~ids], 0), ids)  # a failed draw is negative
 
 
 def _check_type(parameter: Parameter, array: jax.Array) -> None:

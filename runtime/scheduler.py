@@ -26,7 +26,7 @@ class _Budget:
     def take(self, sequence: TokenSequence) -> None:
         start = sequence.num_computed
         first_logit = max(start, sequence.next_logit)
-        end = min(len(sequence.token_ids), start + self.tokens, first_logit + self.logits)
+        end = min(sequence.length, start + self.tokens, first_logit + self.logits)
         if end > start and not sequence.loading:
             num_logits = max(0, end - first_logit)
             self.chunks.append(Chunk(sequence, start, end - start, num_logits))
@@ -66,6 +66,11 @@ class Scheduler:
         self.running.remove(sequence)
         self._pool.release(sequence.block_ids)
         sequence.block_ids, sequence.num_computed, sequence.loading = [], 0, False
+
+    def must_preempt(self) -> bool:
+        """Whether the next plan lacks blocks for the running sequences' newest tokens."""
+        missing = sum(self._blocks_for(each.length) - len(each.block_ids) for each in self.running)
+        return missing > self._pool.num_free
 
     def plan(self) -> Plan:
         num_preempted = self._grow_running()
@@ -120,7 +125,7 @@ class Scheduler:
         """Finds blocks for the newest tokens, and returns how many sequences that preempted."""
         num_preempted = 0
         for sequence in list(self.running):
-            while sequence.block_ids and not self._cover(sequence, len(sequence.token_ids)):
+            while sequence.block_ids and not self._cover(sequence, sequence.length):
                 # A loader keeps its blocks to its end, so preempting for those would free nothing.
                 victim = next(other for other in reversed(self.running) if not other.loading)
                 self.remove(victim)

@@ -8,10 +8,11 @@ from hloserve.runtime.prefix_cache import chain_hash
 
 
 class TokenSequence:
-    """Its owner appends to `token_ids`. Only the scheduler changes the rest."""
+    """Its owner appends to `token_ids` and sets `unread`. Only the scheduler changes the rest."""
 
     def __init__(self, token_ids: Iterable[int], root: bytes, score_prompt: bool = False) -> None:
         self.token_ids = array("i", token_ids)
+        self.unread: tuple[int, ...] = ()  # stands for a next token that is still on the device
         self.block_ids: list[int] = []
         self.num_computed = 0  # tokens whose KV is in `block_ids`
         # The first position whose logits are still wanted. No cache hit may reach past it.
@@ -21,8 +22,12 @@ class TokenSequence:
         self._hashes: list[bytes] = []
 
     @property
+    def length(self) -> int:
+        return len(self.token_ids) + len(self.unread)
+
+    @property
     def num_pending(self) -> int:
-        return len(self.token_ids) - self.num_computed
+        return len(self.token_ids) + len(self.unread) - self.num_computed
 
     def block_hashes(self, start: int, stop: int, block_size: int) -> list[bytes]:
         """The hashes of a range of full blocks."""

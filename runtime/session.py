@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Self
 
@@ -32,8 +32,12 @@ logger = logging.getLogger(__name__)
 
 class Session:
     def __init__(
-        self, bundle: str | os.PathLike[str], options: SessionOptions | None = None
+        self,
+        bundle: str | os.PathLike[str],
+        options: SessionOptions | None = None,
+        reserved_bytes: int = 0,
     ) -> None:
+        """The pool leaves `reserved_bytes` free on each device, as for a draft model."""
         program = load_program(bundle)
         if program.weights is None:
             raise HloserveError(
@@ -43,6 +47,8 @@ class Session:
         self.platform = options.platform or "cpu"
         devices = pjrt.Devices(self.platform, options.tensor_parallel_size)
         budget = sizing.kv_budget_bytes(program, options, devices)
+        if budget is not None:
+            budget -= reserved_bytes * len(devices.all)
         self.config = config = SessionConfig.from_program(program, options, budget)
 
         compiler = Compiler(program, options, config)
@@ -58,6 +64,7 @@ class Session:
         )
         self.same_bits = compiled.verdict.same_bits
         self.flops_per_token = compiled.verdict.flops_per_token
+        self._device = devices.all[0]  # which holds the logits
         self._identity = compiler.arithmetic_key, program.weights
 
         for warning in compiled.verdict.warnings:
@@ -79,14 +86,15 @@ class Session:
         arithmetic_key, weights = self._identity
         return digest(arithmetic_key, weights_digest(weights))
 
-    def run(self, rows: Sequence[BatchRow]) -> jax.Array:
+    def run(self, rows: Sequence[BatchRow], drawn: jax.Array | None = None) -> jax.Array:
         """Computes one step. Returns f32 logits, in row order and followed by padding.
 
-        No row may read a block that another row of the step writes.
+        No row may read a block that another row of the step writes. The token id `~i` stands for
+        `drawn[i]`, which stays on the device and need not be ready.
         """
         tokens = logits = 0
         for row in rows:
-            self._check(row)
+            self._check(row, 0 if drawn is None else -len(drawn))
             tokens, logits = tokens + len(row.token_ids), logits + row.num_logits
         executor = next(
             (e for e in self._executors if e.inputs.holds(tokens, len(rows), logits)), None
@@ -100,8 +108,19 @@ class Session:
                 f"row, and takes at most {c.max_num_batched_tokens}, {c.max_num_seqs} and "
                 f"{c.max_num_logits}"
             )
-        result = self.kv_cache.step(functools.partial(executor.run, rows))
+        result = self.kv_cache.step(functools.partial(executor.run, rows, drawn))
         return result if result.dtype == jnp.float32 else result.astype(jnp.float32)
+
+    def blank_logits(self) -> Iterator[jax.Array]:
+        """Zeros in each shape that `run` returns, and in the same place."""
+        for count in sorted({executor.inputs.num_logits for executor in self._executors}):
+            yield jnp.zeros((count, self.config.vocab_size), jnp.float32, device=self._device)
+
+    def compile_feeding(self) -> None:
+        """Compiles what `run` needs for a `drawn` of `max_num_logits` ids."""
+        drawn = jnp.zeros(self.config.max_num_logits, jnp.int32, device=self._device)
+        for executor in self._executors:
+            executor.feed(drawn)
 
     def profile(self) -> AbstractContextManager[dict[str, float]]:
         """Gives a dictionary that holds the seconds spent in each kernel once the block ends."""
@@ -121,10 +140,10 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check(self, row: BatchRow) -> None:
+    def _check(self, row: BatchRow, lowest_id: int) -> None:
         """A step that fails has consumed the pool, so a bad row must be caught before it."""
         c, count = self.config, len(row.token_ids)
-        if not count or min(row.token_ids) < 0 or max(row.token_ids) >= c.vocab_size:
+        if not count or min(row.token_ids) < lowest_id or max(row.token_ids) >= c.vocab_size:
             raise HloserveError(f"token_ids must be one or more ids from 0 to {c.vocab_size - 1}")
         if (
             not 0 <= row.start_position <= c.max_model_len - count

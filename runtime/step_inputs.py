@@ -17,13 +17,13 @@ class StepInputs:
     def __init__(self, shapes: Mapping[Role, tuple[int, ...]], block_size: int) -> None:
         self.arrays = {role: _aligned_zeros(shape) for role, shape in shapes.items()}
         (self._tokens,), (self._rows,) = shapes[Role.INPUT_IDS], shapes[Role.SEQ_LENS]
-        (self._logits,) = shapes[Role.LOGITS_INDICES]
+        (self.num_logits,) = shapes[Role.LOGITS_INDICES]
         self._tables = self.arrays[Role.BLOCK_TABLES].reshape(self._rows, -1)
         self._block_size = block_size
         self._used_rows = self._used_pages = 0
 
     def holds(self, tokens: int, rows: int, logits: int) -> bool:
-        return tokens <= self._tokens and rows <= self._rows and logits <= self._logits
+        return tokens <= self._tokens and rows <= self._rows and logits <= self.num_logits
 
     def fill(self, rows: Sequence[BatchRow]) -> None:
         ids: list[int] = []
