@@ -7,16 +7,20 @@ from typing import Any
 
 import jax
 from jax.extend import mlir as jax_mlir
-from jax.extend.mlir import ir, passmanager
-from jax.extend.mlir.dialects import func, stablehlo
+from jax.extend.mlir import ir as _ir
+from jax.extend.mlir import passmanager
+from jax.extend.mlir.dialects import func as _func
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters.mlir import make_ir_context
-from jaxlib import _hlo
+from jaxlib import _hlo  # type: ignore[attr-defined]
 
 from hloserve.hlo_tools.contract import OP_ATTRIBUTE
 from hloserve.hlo_tools.errors import HloserveError
 from hloserve.hlo_tools.signature import DTYPES, TensorType
 
 # The bindings' own annotations are incomplete, so these name the kinds for the reader.
+ir: Any = _ir
+func: Any = _func
 Module = Any
 Operation = Any  # its hash follows its operands, so it is no key once anything is replaced
 Value = Any
@@ -34,7 +38,7 @@ def context() -> Iterator[None]:
         yield
 
 
-def parse(text_or_bytecode: bytes) -> Module:
+def parse(text_or_bytecode: str | bytes) -> Module:
     return ir.Module.parse(text_or_bytecode)
 
 

@@ -213,7 +213,9 @@ def _pool_size(
             f"the KV pool needs {least:,} blocks of {block_size} tokens, but the memory that is "
             f"free holds {max(affordable, 0):,}; lower --{flag}, or free some memory"
         )
-    # Half is left to other programs. Keeping two significant bits lets a restart with a little
-    # more or less memory find its compiled programs in the cache.
-    spare = max((affordable // 2).bit_length() - 2, 0)
-    return asked or min(seqs * pages, max(affordable // 2 >> spare << spare, least))
+    # Half of the host's memory is left to other programs; JAX has already claimed its share of an
+    # accelerator's. With three significant bits, a restart with a little more or less memory finds
+    # its compiled programs in the cache.
+    share = affordable // 2 if options.platform in (None, "cpu") else affordable
+    spare = max(share.bit_length() - 3, 0)
+    return asked or min(seqs * pages, max(share >> spare << spare, least))

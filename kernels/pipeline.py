@@ -66,7 +66,9 @@ def build_pipeline(
     if options.platform == "cpu":
         passes += _cpu_passes(options, library or best_library())
     else:
-        passes.append(Pass(KERNEL_PASS, partial(lower_for_accelerator, platform=options.platform)))
+        passes.append(
+            Pass(KERNEL_PASS, partial(lower_for_accelerator, platform=str(options.platform)))
+        )
 
     optional = [step.name for step in passes if step.name not in _REQUIRED]
     if unknown := [name for name in options.disable_passes if name not in optional]:

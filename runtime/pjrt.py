@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import backend
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import _jax
 
 from hloserve.hlo_tools import mlir
@@ -56,7 +56,7 @@ class Devices:
 
     def sharding(self, axis: int | None = None) -> jax.sharding.Sharding:
         if len(self.all) == 1:
-            return SingleDeviceSharding(self.all[0])
+            return jax.sharding.make_single_device_sharding(self.all[0])
         spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "model")
         return NamedSharding(Mesh(np.array(self.all), ("model",)), spec)
 

@@ -11,7 +11,7 @@ from hloserve.hlo_tools.session_config import SessionConfig, StepShape
 from hloserve.runtime import machine, pjrt
 
 WORKING_BYTES = {"cpu": 256 << 20, "cuda": 2 << 30, "tpu": 2 << 30}  # activations and logits
-_QUANTIZED_BYTES = {"int8": 8.25 / 8, "int4": 4.25 / 8}
+_QUANTIZED_BYTES = {"int8": 8.25 / 8, "int4": 5.25 / 8}  # int4 keeps its tables in 8 bits
 _SMALL_STEP = 32  # tokens; few enough that the allocator reuses its logits, not faults them in
 
 

@@ -60,7 +60,7 @@ def weights_digest(file: WeightsFile) -> bytes:
 
     def compute() -> list[bytes]:
         with file.path.open("rb") as opened:
-            return [hashlib.file_digest(opened, xxhash.xxh3_128).digest()]  # type: ignore[arg-type]
+            return [hashlib.file_digest(opened, xxhash.xxh3_128).digest()]
 
     return bytes(cached_files("digests", _identity(file.path), f"hash of {file.path}", compute)[0])
 

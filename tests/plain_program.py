@@ -78,10 +78,12 @@ class PlainModel:
 
         def attend(layer, q, k, v):
             pool = pools[layer].reshape(self.num_blocks, *self.block_shape)
-            pool = pool.at[blocks, positions % BLOCK_SIZE].set(jnp.stack([k, v], 1), mode="drop")
+            pool = pool.at[blocks, positions % BLOCK_SIZE].set(
+                jnp.stack([k, v], 1).astype(pool.dtype), mode="drop"
+            )
             pools[layer] = pool.reshape(pools[layer].shape)
             past = pool[tables].reshape(self.tokens, -1, *self.block_shape[1:])
-            past = jnp.where(is_seen[:, :, None, None, None], past, 0)
+            past = jnp.where(is_seen[:, :, None, None, None], past, 0).astype(q.dtype)
             return jax.nn.dot_product_attention(
                 q[:, None], past[:, :, 0], past[:, :, 1], mask=is_seen[:, None, None]
             )

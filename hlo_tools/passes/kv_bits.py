@@ -4,6 +4,8 @@ XLA's CPU back end widens the operands of bf16 ops, even of those that only move
 becomes 16-bit integers, and only the rows that are written or read change type.
 """
 
+from typing import Any
+
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.entry import parameters_by_value
 from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
@@ -48,7 +50,7 @@ def _comes_from(value: Value, pool: Value) -> bool:
     return value == pool
 
 
-def _with_dtype(value: Value, dtype: str) -> ir.Type:
+def _with_dtype(value: Value, dtype: str) -> Any:
     return mlir.to_ir(TensorType(dtype, mlir.type_of(value).dims))
 
 

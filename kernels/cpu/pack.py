@@ -15,7 +15,7 @@ from hloserve.hlo_tools.mlir import Value, ir, stablehlo
 from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
 from hloserve.hlo_tools.signature import Parameter, TensorType
 from hloserve.kernels.cpu import recipes
-from hloserve.kernels.cpu.calls import ACTIVATIONS, Call, calls
+from hloserve.kernels.cpu.calls import ACTIVATIONS, Call, as_call, calls
 from hloserve.kernels.cpu.library import Codec, Library
 from hloserve.kernels.cpu.memory import huge_page_bytes
 from hloserve.kernels.cpu.recipes import Matrix, Tracer
@@ -27,14 +27,31 @@ _LINE = 64
 
 def compress_weights(module: mlir.Module) -> Outcome:
     """Stores bf16 matrices in about 12 bits a weight, exactly."""
-    return _set_codec(module, Codec.LOSSLESS, lambda _, recipe: recipes.dtype_of(recipe) == "bf16")
+
+    def choose(recipe: Matrix) -> Codec | None:
+        return Codec.LOSSLESS if recipes.dtype_of(recipe) == "bf16" else None
+
+    return set_codecs(module, choose)
 
 
 def quantize_weights(module: mlir.Module, quantization: str) -> Outcome:
     # A router is tiny, and a small error in it picks another expert.
-    routers = {call.operands[1] for call in calls(module, Op.EXPERTS)}
-    codec = Codec[quantization.upper()]
-    outcome = _set_codec(module, codec, lambda call, _: call.op.results[0] not in routers)
+    routers = [mlir.producer(call.operands[1]) for call in calls(module, Op.EXPERTS)]
+    whole = [
+        call.settings["matrix"]
+        for call in map(as_call, routers)
+        if call and "matrix" in call.settings
+    ]
+    # In 4 bits, the embedding and the head would add a quarter to the whole model's error.
+    ends = [*calls(module, Op.EMBEDDING), *list(calls(module, Op.LINEAR))[-1:]]
+    tables = [call.settings["matrix"] for call in ends]
+
+    def choose(recipe: Matrix) -> Codec | None:
+        if recipe in whole:
+            return None
+        return Codec.INT8 if recipe in tables else Codec[quantization.upper()]
+
+    outcome = set_codecs(module, choose)
     if not outcome.changes:
         raise HloserveError(
             f"quantization is {quantization}, but no matmul of this program has a kernel; "
@@ -43,11 +60,11 @@ def quantize_weights(module: mlir.Module, quantization: str) -> Outcome:
     return outcome
 
 
-def _set_codec(module: mlir.Module, codec: Codec, suits: Callable[[Call, Matrix], bool]) -> Outcome:
+def set_codecs(module: mlir.Module, choose: Callable[[Matrix], Codec | None]) -> Outcome:
     outcome = Outcome()
     for call in calls(module):
         for name in _MATRICES:
-            if (recipe := call.settings.get(name)) and suits(call, recipe):
+            if (recipe := call.settings.get(name)) and (codec := choose(recipe)):
                 call.update(**{name: recipe | {"codec": codec}})
                 outcome.changes[f"weights stored as {codec.name.lower()}"] += 1
     return outcome
@@ -112,10 +129,11 @@ def pack_weights(module: mlir.Module, library: Library, threads: int) -> Outcome
     type = TensorType("ui8", (layout.capacity,))
     packed = entry.entry_block.add_argument(mlir.to_ir(type), ir.Location.unknown())
     for call, attributes in bound:
-        outcome.flops_per_token += _flops_per_token(call)
+        if not linears or attributes is not linears[-1]:  # a prompt's tokens skip the head
+            outcome.flops_per_token += _flops_per_token(call)
         _emit_ffi(call, library.target(call.kernel), packed, attributes)
 
-    kept = []
+    kept: list[Parameter] = []
     for value, parameter in reversed(parameters.items()):
         if value in weights and not mlir.users(value):
             entry.entry_block.erase_argument(parameter.index)
@@ -148,10 +166,7 @@ def _flops_per_token(call: Call) -> int:
     if call.kernel is Op.EXPERTS:
         one_expert = sum(math.prod(part["shape"][1:]) for part in call.settings["experts"]["parts"])
         return 2 * one_expert * call.settings["top_k"]
-    is_head = mlir.type_of(call.op.results[0]) in map(
-        mlir.from_ir, call.op.parent.opview.type.results
-    )
-    if call.kernel is Op.LINEAR and not is_head:
+    if call.kernel is Op.LINEAR:
         return 2 * math.prod(recipes.shape_of(call.settings["matrix"], 1))
     return 0
 

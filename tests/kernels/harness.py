@@ -10,9 +10,10 @@ from hloserve.hlo_tools.contract import OP_ATTRIBUTE
 from hloserve.hlo_tools.entry import write_parameters
 from hloserve.hlo_tools.mlir import func, ir
 from hloserve.hlo_tools.options import SessionOptions
-from hloserve.hlo_tools.passes.pipeline import run_pipeline
+from hloserve.hlo_tools.passes.pipeline import Pass, run_pipeline
 from hloserve.hlo_tools.signature import Parameter, TensorType
-from hloserve.kernels.cpu.library import load_library
+from hloserve.kernels.cpu.library import Codec, load_library
+from hloserve.kernels.cpu.pack import set_codecs
 from hloserve.kernels.pipeline import build_pipeline
 from hloserve.runtime import pjrt
 
@@ -30,6 +31,11 @@ class Kernel:
         types = [TensorType.of(operand) for operand in operands]
         options = SessionOptions(platform="cpu", threads=threads, **options)
         passes = build_pipeline(options, types, load_library(build))
+        if options.quantization:  # the real pass keeps a lone matrix, as a head, in 8 bits
+            codec = Codec[options.quantization.upper()]
+            passes[-2] = Pass(
+                "quantize_weights", lambda module: set_codecs(module, lambda _: codec)
+            )
         self.rewritten = run_pipeline(_program(mark, types), passes)
         assert self.rewritten.outcomes["lower_to_kernels"].changes[f"{mark.op} kernels"] == 1
         self._executable = pjrt.Devices("cpu", 1).compile(self.rewritten.bytecode)

@@ -69,14 +69,27 @@ def test_inspect_says_what_was_accelerated_and_what_was_left(tmp_path, capsys):
     assert report["same_bits"] is False
 
 
-def test_a_bf16_pool_is_updated_in_place_only_thanks_to_the_pass(tmp_path, caplog):
+def test_a_bf16_pool_is_updated_in_place(tmp_path, caplog, capsys):
     model = PlainModel(dtype="bfloat16")
-    bundle = model.save(tmp_path)
     with caplog.at_level(logging.WARNING):
-        assert mean_error(model, bundle) < 0.05
-        assert "whole KV buffer" not in caplog.text
-        Session(bundle, SessionOptions(disable_passes=("store_kv_as_bits",))).close()
-        assert "whole KV buffer" in caplog.text
+        assert mean_error(model, model.save(tmp_path)) < 0.05
+    assert "whole KV buffer" not in caplog.text
+    assert inspect(tmp_path, capsys)["passes"][1]["changes"] == {
+        "bf16 KV buffers kept as integers": 2
+    }
+
+
+def test_a_step_that_converts_its_whole_pool_gets_a_warning(tmp_path, caplog):
+    class Wasteful(PlainModel):
+        def step(self, inputs):
+            logits, pools = super().step(
+                inputs | {"state": [p.astype("float32") for p in inputs["state"]]}
+            )
+            return logits, [pool.astype(self.dtype) for pool in pools]
+
+    with caplog.at_level(logging.WARNING):
+        Session(Wasteful(dtype="bfloat16").save(tmp_path)).close()
+    assert "XLA makes a convert of a whole KV buffer" in caplog.text
 
 
 def test_a_plain_program_can_be_quantised(tmp_path):

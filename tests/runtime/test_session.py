@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import shutil
@@ -6,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from hloserve.cli import inspect_command
 from hloserve.hlo_tools import SessionOptions, mlir
 from hloserve.hlo_tools.entry import read_signature, write_parameters
 from hloserve.hlo_tools.program import load_program
@@ -171,3 +173,13 @@ def test_changed_weights_are_never_served_stale(tiny_bundle, tmp_path):
 def test_an_unknown_pass_is_refused_with_the_known_ones(tiny_bundle):
     with pytest.raises(ValueError, match=r"'fuse_all'; choose from .*fuse_qkv"):
         Session(tiny_bundle, SessionOptions(disable_passes=("fuse_all",)))
+
+
+def test_int4_spares_routers_and_tables_and_keeps_same_bits(tmp_path, capsys):
+    bundle = resolve_bundle(str(write_checkpoint(tmp_path, "qwen3_moe")))
+    inspect_command.run(bundle, replace(OPTIONS, quantization="int4"), as_json=True, dump=None)
+    changes = json.loads(capsys.readouterr().out)["passes"][-2]["changes"]
+    assert changes == {"weights stored as int8": 2, "weights stored as int4": 2 * 3}
+    whole = logprobs(bundle, quantization="int4")
+    chunked = logprobs(bundle, quantization="int4", max_num_batched_tokens=3, threads=1)
+    np.testing.assert_array_equal(whole, chunked)

@@ -65,7 +65,7 @@ def test_sharded_output_matches_transformers_and_each_device_holds_its_share(
     from transformers import AutoModelForCausalLM
 
     checkpoint = write_checkpoint(tmp_path, family, **HEADS, **fields)
-    code = f"import json, sys; from {__name__} import report; print(json.dumps(report(sys.argv[1], {count})))"
+    code = f"import json, sys, {__name__} as t; print(json.dumps(t.report(sys.argv[1], {count})))"
     environment = os.environ | {
         "JAX_NUM_CPU_DEVICES": str(count),
         "PYTHONPATH": os.pathsep.join(sys.path),
@@ -76,9 +76,6 @@ def test_sharded_output_matches_transformers_and_each_device_holds_its_share(
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     logits = model(torch.tensor([PROMPT + found["tokens"][:-1]])).logits[0, -6:].detach()
     expected = logits.log_softmax(-1)[range(6), found["tokens"]].numpy()
-    print(
-        f"mean error {np.abs(expected - found['logprobs']).mean():.5f}, {found['weight_share']=:.3f}"
-    )
     assert np.abs(expected - found["logprobs"]).mean() < 0.02
     assert found["pool_shares"] == [1 / count] * count
     assert found["weight_share"] < 1.2 / count
