@@ -1,0 +1,86 @@
+"""Times bare steps of sessions that differ in one thing, in turns, and prints their ratios."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from hloserve.hlo_tools import SessionOptions
+from hloserve.models.resolve import resolve_bundle
+from hloserve.runtime.batch import BatchRow
+from hloserve.runtime.session import Session
+from tests.checkpoints import write_checkpoint
+from tests.plain_program import PlainModel
+
+Variants = Mapping[str, tuple[Path, SessionOptions]]
+FUSIONS = ("fuse_gating", "fuse_rotary", "fuse_qkv", "fold_norms", "fold_residuals")
+
+
+def compare(variants: Variants, tokens: int, seconds: float) -> None:
+    """Each variant's step time over the first's, as the median of many rounds."""
+    with ExitStack() as stack:
+        sessions = [stack.enter_context(Session(*variant)) for variant in variants.values()]
+        row = BatchRow([n % 256 for n in range(tokens)], 0, range(-(-tokens // 16)), 1)
+        rounds, end_s = [], time.perf_counter() + seconds
+        while len(rounds) < 4 or time.perf_counter() < end_s:
+            rounds.append([step_s(session, row) for session in sessions])
+    for index, name in enumerate(variants):
+        time_ms = 1e3 * statistics.median(times[index] for times in rounds[1:])
+        ratio = statistics.median(times[index] / times[0] for times in rounds[1:])
+        print(f"{tokens:4} tokens  {name:28}{time_ms:9.2f} ms {ratio:7.3f}×")
+
+
+def step_s(session: Session, row: BatchRow) -> float:
+    start_s = time.perf_counter()
+    session.run([row]).block_until_ready()
+    return time.perf_counter() - start_s
+
+
+def passes(bundle: Path, _: Path) -> Variants:
+    off = {f"without {name}": (name,) for name in ("compress_weights", *FUSIONS)}
+    choices = {"every pass": (), **off, "without any fusion": FUSIONS}
+    return {name: (bundle, SessionOptions(disable_passes=names)) for name, names in choices.items()}
+
+
+def pool(bundle: Path, _: Path) -> Variants:
+    return {f"{n} blocks": (bundle, SessionOptions(num_blocks=n)) for n in (32, 320, 3200)}
+
+
+def foreign(_: Path, folder: Path) -> Variants:
+    """Plain bf16 matmuls, for one token a step."""
+    bundle = PlainModel("bfloat16", width=768, layers=6, vocab=32_000, tokens=1, requests=1).save(
+        folder
+    )
+    plain = SessionOptions(disable_passes=("store_kv_as_bits", "lower_to_kernels"))
+    return {"with the passes": (bundle, SessionOptions()), "without": (bundle, plain)}
+
+
+def experts(_: Path, folder: Path) -> Variants:
+    variants = {}
+    for active, total in ((4, 16), (4, 64), (16, 64)):
+        sizes = {"hidden_size": 1024, "moe_intermediate_size": 512, "num_hidden_layers": 2}
+        sizes |= {"num_experts_per_tok": active, "num_experts": total}
+        checkpoint = write_checkpoint(folder / f"{active}-{total}", "qwen3_moe", **sizes)
+        variants[f"{active} of {total} experts"] = resolve_bundle(str(checkpoint)), SessionOptions()
+    return variants
+
+
+def main() -> None:
+    kinds = {kind.__name__: kind for kind in (passes, pool, foreign, experts)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=kinds)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1])
+    parser.add_argument("--seconds", type=float, default=8)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        variants = kinds[args.kind](resolve_bundle(args.model), Path(folder))
+        for tokens in args.tokens:
+            compare(variants, tokens, args.seconds)
+
+
+if __name__ == "__main__":
+    main()
