@@ -28,7 +28,8 @@ def draft_bytes(bundle: Path) -> int:
     program = load_program(bundle)
     config = SessionConfig.from_program(program, SessionOptions(num_blocks=MAX_BLOCKS))
     weights = sum(p.type.size_bytes for p in scan(program.signature).weights)
-    return weights + MAX_BLOCKS * sum(config.slice_byte_size)
+    exact = weights + MAX_BLOCKS * sum(config.slice_byte_size)
+    return exact + exact // 16  # an allocator rounds each array up
 
 
 @dataclass(slots=True)

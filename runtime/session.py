@@ -65,7 +65,7 @@ class Session:
         self.same_bits = compiled.verdict.same_bits
         self.flops_per_token = compiled.verdict.flops_per_token
         self._device = devices.all[0]  # which holds the logits
-        self._identity = compiler.arithmetic_key, program.weights
+        self._identity = compiler.kv_key, program.weights
 
         for warning in compiled.verdict.warnings:
             logger.warning("%s", warning)
@@ -83,8 +83,8 @@ class Session:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for sessions, on any host, whose KV blocks can stand for each other."""
-        arithmetic_key, weights = self._identity
-        return digest(arithmetic_key, weights_digest(weights))
+        kv_key, weights = self._identity
+        return digest(kv_key, weights_digest(weights))
 
     def run(self, rows: Sequence[BatchRow], drawn: jax.Array | None = None) -> jax.Array:
         """Computes one step. Returns f32 logits, in row order and followed by padding.
