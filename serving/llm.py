@@ -51,10 +51,13 @@ class LLM:
         with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
             loading = pool.submit(TextModel.load, bundle, template)
             # JAX is imported only now, so that a bad option or model is reported at once.
+            from hloserve.runtime.draft_model import draft_bytes
             from hloserve.runtime.engine import Engine
             from hloserve.runtime.session import Session
 
-            self.session = stack.enter_context(Session(bundle, session_options))
+            drafter = engine_options.draft_model
+            reserved = draft_bytes(resolve_bundle(os.fspath(drafter))) if drafter else 0
+            self.session = stack.enter_context(Session(bundle, session_options, reserved))
             text = loading.result()
             if engine_options.draft_model:
                 draft = _draft_bundle(os.fspath(engine_options.draft_model), text.tokenizer)
