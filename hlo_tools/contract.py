@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of bundles
 MANIFEST_FILE = "manifest.json"  # {"format_version": FORMAT_VERSION}
 WEIGHTS_FILE = "weights.safetensors"
 PROGRAM_FILES = ("program.mlirbc", "program.mlir", "program.hlo", "program.hlo.pb")

@@ -18,9 +18,11 @@ from hloserve.hlo_tools.program import Program
 from hloserve.hlo_tools.session_config import SessionConfig, StepShape
 from hloserve.hlo_tools.signature import Signature, TensorType
 from hloserve.kernels.cpu.library import best_library
-from hloserve.kernels.pipeline import Verdict, build_pipeline, judge
+from hloserve.kernels.pipeline import KERNEL_PASS, Verdict, build_pipeline, judge
 from hloserve.runtime import machine, pjrt, sizing
 from hloserve.runtime.checked_files import cached_files
+
+KV_FORMAT_VERSION = 1  # of the bytes in a block; tests/formats holds blocks that must stay readable
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,20 @@ class Compiler:
         self._rewritten: dict[tuple[TensorType, ...], Rewritten] = {}
 
     @functools.cached_property
-    def arithmetic_key(self) -> str:
-        """Covers all that decides a step's results and the layout of its KV, but the weights."""
-        o = self.options
+    def kv_key(self) -> str:
+        """With the weights, decides what a KV block means. Saved blocks are found by it."""
+        o, has_kernels = self.options, KERNEL_PASS not in self.options.disable_passes
+        choices = f"{o.platform} {o.tensor_parallel_size} {o.quantization} {has_kernels}"
+        return digest(KV_FORMAT_VERSION, self.program.digest, choices, self._config.block_size)
+
+    @functools.cached_property
+    def passes_key(self) -> str:
+        """Changes with anything, but the step's shape, that could change what the passes make."""
         folders = (Path(package.__file__ or "").parent for package in (hlo_tools, kernels))
-        passes = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py"))]
-        choices = o.platform, o.tensor_parallel_size, o.quantization, sorted(o.disable_passes)
-        return digest(self.program.digest, *passes, choices, self._config.block_size)
+        sources = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py"))]
+        return digest(
+            self.kv_key, *sources, best_library().version, sorted(self.options.disable_passes)
+        )
 
     def rewrite(self, shape: StepShape | None = None, dump: Path | None = None) -> Rewritten:
         types = self._types(shape or sizing.largest_step(self._config))
@@ -58,8 +67,7 @@ class Compiler:
 
     def compile(self, devices: pjrt.Devices) -> Compiled:
         key = digest(
-            self.arithmetic_key,
-            best_library().version,
+            self.passes_key,
             (jaxlib.__version__, machine.processor(), devices.description, self.options.threads),
             [
                 (self._types(shape), self._config.role)

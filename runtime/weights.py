@@ -10,7 +10,6 @@ import xxhash
 
 from hloserve.hlo_tools.bundle import WeightsFile
 from hloserve.hlo_tools.signature import Parameter
-from hloserve.kernels.cpu.library import best_library
 from hloserve.kernels.cpu.memory import huge_page_bytes
 from hloserve.kernels.cpu.pack import PACKED_WEIGHTS
 from hloserve.runtime import pjrt
@@ -40,7 +39,7 @@ def load_weights(
         if name == PACKED_WEIGHTS:
             parts = cached_files(
                 "weights",
-                digest(compiler.arithmetic_key, best_library().version, _identity(file.path)),
+                digest(compiler.passes_key, _identity(file.path)),
                 f"packed weights of {file.path.parent}",
                 lambda: (transformed(PACKED_WEIGHTS, rank) for rank in ranks),
                 allocator(parameter.type.size_bytes),
