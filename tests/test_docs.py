@@ -1,0 +1,84 @@
+"""The manual's examples run as they are written, and its links lead somewhere."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from hloserve.cli.commands import COMMANDS, parse_flags
+from hloserve.cli.main import launch
+from tests.serving.processes import KEY, Server
+
+ROOT = Path(__file__).parent.parent
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text()
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.M | re.S)
+
+
+def commands(program):
+    """The arguments of every use of `program` in a shell example."""
+    scripts = (script.replace("\\\n", " ") for page in PAGES for script in blocks(page, "sh"))
+    lines = (
+        line
+        for script in scripts
+        for line in script.splitlines()
+        if re.match(rf"(\w+=\S+ )*{program} ", line)
+    )
+    return [
+        words[words.index(program) + 1 :]
+        for words in (shlex.split(line, comments=True) for line in lines)
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python_examples_run_and_leave_a_result(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for example in blocks(page, "python"):
+        before = len(list(tmp_path.iterdir()))
+        exec(compile(example, page, "exec"), {"__name__": "__main__"})
+        assert capsys.readouterr().out.strip() or len(list(tmp_path.iterdir())) > before
+
+
+@pytest.mark.slow
+def test_the_readme_shows_real_output(capsys):
+    (example,) = blocks("README.md", "console")
+    command, shown = example.split("\n", 1)
+    assert launch(shlex.split(command)[2:]) == 0
+    assert capsys.readouterr().out.strip() == shown.strip()
+
+
+@pytest.mark.slow
+def test_curl_examples_get_an_answer(tiny_bundle):
+    assert commands("curl")
+    with Server(tiny_bundle, "--max_tokens=4") as server:
+        for words in commands("curl"):
+            words = [word.replace("http://127.0.0.1:8000", server.url) for word in words]
+            reply = subprocess.check_output(
+                ["curl", "-sf", "-H", f"Authorization: Bearer {KEY}", *words]
+            )
+            assert b'"choices"' in reply
+
+
+@pytest.mark.parametrize(
+    "words", [w for w in commands("hloserve") if "[--json]" not in w], ids=" ".join
+)
+def test_command_examples_use_flags_that_exist(words):
+    name, *arguments = words
+    assert name in COMMANDS
+    parse_flags(name, arguments)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_between_pages_lead_to_a_page_and_a_heading(page):
+    for target, anchor in re.findall(r"\]\(([\w./-]+\.md)?(?:#([\w-]+))?\)", PAGES[page]):
+        text = ((ROOT / page).parent / (target or Path(page).name)).read_text()
+        headings = (re.sub(r"[^\w -]", "", title) for title in re.findall(r"^#+ (.*)", text, re.M))
+        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in headings]
