@@ -47,6 +47,9 @@ class LLM:
         session_options, engine_options = _split_options(options)
         engine_options.check_role(session_options.role)
         bundle = resolve_bundle(os.fspath(model), session_options.block_size)
+        if draft := engine_options.draft_model:
+            draft = resolve_bundle(os.fspath(draft))
+            engine_options = replace(engine_options, draft_model=draft)
         template = Path(chat_template).expanduser() if chat_template else None
         with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
             loading = pool.submit(TextModel.load, bundle, template)
@@ -55,13 +58,11 @@ class LLM:
             from hloserve.runtime.engine import Engine
             from hloserve.runtime.session import Session
 
-            drafter = engine_options.draft_model
-            reserved = draft_bytes(resolve_bundle(os.fspath(drafter))) if drafter else 0
+            reserved = draft_bytes(draft) if draft else 0
             self.session = stack.enter_context(Session(bundle, session_options, reserved))
             text = loading.result()
-            if engine_options.draft_model:
-                draft = _draft_bundle(os.fspath(engine_options.draft_model), text.tokenizer)
-                engine_options = replace(engine_options, draft_model=draft)
+            if draft and Tokenizer(draft).vocabulary() != text.tokenizer.vocabulary():
+                raise HloserveError("draft_model has another tokenizer; use one of the same family")
             self.engine = stack.enter_context(Engine(self.session, engine_options))
             self._resources = stack.pop_all()
         config = self.session.config
@@ -161,15 +162,6 @@ def _split_options(options: Mapping[str, Any]) -> tuple[SessionOptions, EngineOp
         chosen["kv_cache_dir"] = Path(chosen["kv_cache_dir"]).expanduser()
     session_options = SessionOptions(**{name: options[name] for name in session & options.keys()})
     return session_options, EngineOptions(**chosen)
-
-
-def _draft_bundle(model: str, tokenizer: Tokenizer) -> Path:
-    bundle = resolve_bundle(model)
-    if Tokenizer(bundle).vocabulary() != tokenizer.vocabulary():
-        raise HloserveError(
-            f"draft_model {model} has another tokenizer; use one of the same family"
-        )
-    return bundle
 
 
 def _with_progress(choices: Iterable[Choice], total: int) -> Iterable[Choice]:

@@ -26,6 +26,12 @@ def test_generate_applies_the_template_unless_raw(run, tiny_bundle, expected):
     assert run(*command, "--raw") == (0, expected("Hi") + "\n")
 
 
+@pytest.mark.parametrize("flag", ["--speculative=ngram", "--draft_model={}"])
+def test_drafting_changes_no_output(run, tiny_bundle, tiny_checkpoint, expected, flag):
+    command = ["generate", tiny_bundle, "--prompt=Hi Hi Hi", "--raw", *FLAGS]
+    assert run(*command, flag.format(tiny_checkpoint)) == (0, expected("Hi Hi Hi") + "\n")
+
+
 def test_bundle_without_a_template_generates_but_cannot_chat(run, tiny_bundle, expected, tmp_path):
     bundle = shutil.copytree(tiny_bundle, tmp_path / "bundle")
     (bundle / "tokenizer_config.json").unlink()
