@@ -7,7 +7,7 @@
 namespace hloserve {
 namespace {
 
-constexpr int kPrefetchDistance = 2048;  // bytes, in each stream
+constexpr int kPrefetchDistance = 4096;  // bytes, in each stream
 constexpr int kExpandAbove = 32;         // rows; past this, decoding a panel once to f32 pays
 
 // Rows, cut into tiles of nearly equal size.

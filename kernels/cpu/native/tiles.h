@@ -24,7 +24,7 @@ constexpr int kTileRows = R::kQuantized                  ? kRegisters * 3 / 16
                                                          : kRegisters / 4;
 
 // With few rows the loop waits for memory, which serves several distant streams faster than one.
-constexpr int kMaxStreams = 3;
+constexpr int kMaxStreams = 2;
 template <class R>
 constexpr int StreamsFor(int rows) {
   return std::clamp(kTileRows<R> / rows, 1, kMaxStreams);
@@ -34,16 +34,29 @@ constexpr int StreamsFor(int rows) {
 struct Lookahead {
   intptr_t offset, drift;
   bool bypasses_cache = false;  // so that weights read once do not evict Python and XLA
+
+  HLOSERVE_INLINE void Fetch(const uint8_t* data, int bytes) const {
+#pragma GCC unroll 8
+    for (int at = 0; at < bytes; at += kCacheLine) {
+      auto* line = reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + offset + at);
+      bypasses_cache ? __builtin_prefetch(line, 0, 0) : __builtin_prefetch(line, 0, 2);
+    }
+  }
 };
 
 template <class R, int kRows>
-HLOSERVE_INLINE void AddGroup(R& reader, const Inputs<R>* x, Floats (&sums)[kRows][2]) {
+HLOSERVE_INLINE void AddGroup(R& reader, const Inputs<R>* x, Lookahead ahead,
+                              Floats (&sums)[kRows][2]) {
   if constexpr (R::kQuantized) {
     Words scales = reader.template At<Words>(0);
     Ints dots[kRows][2];
+    // A group is long, and prefetches in one burst would leave memory idle between bursts.
+    constexpr int kPartBytes = (R::kGroupBytes - kVectorBytes) / (R::kGroup / 4);
+    ahead.Fetch(reader.data, kVectorBytes);
 #pragma GCC unroll 16
     for (int r = 0; r < kRows; ++r) dots[r][0] = dots[r][1] = Ints{} + x[r].start;
     reader.Read([&](int i, Bytes left, Bytes right) __attribute__((always_inline)) {
+      ahead.Fetch(reader.data + kVectorBytes + i * kPartBytes, kPartBytes);
 #pragma GCC unroll 16
       for (int r = 0; r < kRows; ++r) {
         dots[r][0] = Dot4(dots[r][0], left, Ints{} + x[r].quads[i]);
@@ -58,6 +71,8 @@ HLOSERVE_INLINE void AddGroup(R& reader, const Inputs<R>* x, Floats (&sums)[kRow
       sums[r][1] = Fma(right, HighBf16(scales) * x[r].scale, sums[r][1]);
     }
   } else {
+    // The widest tiles run on a panel that is already in cache, and only trickle the next one in.
+    ahead.Fetch(reader.data, kRows > kRegisters / 4 ? 1 : R::kGroupBytes);
     reader.Read([&](int i, Floats left, Floats right) __attribute__((always_inline)) {
 #pragma GCC unroll 16
       for (int r = 0; r < kRows; ++r) {
@@ -72,8 +87,6 @@ HLOSERVE_INLINE void AddGroup(R& reader, const Inputs<R>* x, Floats (&sums)[kRow
 template <class R, int kRows, int kStreams>
 __attribute__((noinline)) void MultiplyTile(const uint8_t* const* panels, const Inputs<R>* x,
                                             int64_t groups, Lookahead ahead, Floats* out) {
-  // The widest tiles run on a panel that is already in cache, and only trickle the next one in.
-  constexpr int kPrefetchBytes = kRows > kRegisters / 4 ? 1 : R::kGroupBytes;
   R readers[kStreams];
   Floats sums[kStreams][kRows][2];
 #pragma GCC unroll 16
@@ -85,13 +98,7 @@ __attribute__((noinline)) void MultiplyTile(const uint8_t* const* panels, const 
   for (int64_t g = 0; g < groups; ++g, x += kRows, ahead.offset += ahead.drift) {
 #pragma GCC unroll 16
     for (int s = 0; s < kStreams; ++s) {
-      uintptr_t wanted = reinterpret_cast<uintptr_t>(readers[s].data) + ahead.offset;
-#pragma GCC unroll 64
-      for (int at = 0; at < kPrefetchBytes; at += kCacheLine) {
-        auto* line = reinterpret_cast<const void*>(wanted + at);
-        ahead.bypasses_cache ? __builtin_prefetch(line, 0, 0) : __builtin_prefetch(line, 0, 2);
-      }
-      AddGroup<R, kRows>(readers[s], x, sums[s]);
+      AddGroup<R, kRows>(readers[s], x, ahead, sums[s]);
     }
   }
 #pragma GCC unroll 64
