@@ -24,7 +24,7 @@ def cached_files(
     build: Callable[[], Iterable[bytes | np.ndarray]],
     allocate: Callable[[int], np.ndarray] = lambda size: np.empty(size, np.uint8),
 ) -> list[np.ndarray]:
-    """Returns what `build` gave, each at the start of the bytes that `allocate(size)` returns."""
+    """Returns what `build` gave, each in the bytes that `allocate(size)` returns."""
 
     def write(folder: Path) -> None:
         checksums = []

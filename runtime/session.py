@@ -96,11 +96,11 @@ class Session:
         for row in rows:
             self._check(row, 0 if drawn is None else -len(drawn))
             tokens, logits = tokens + len(row.token_ids), logits + row.num_logits
+        if not self._executors:
+            raise HloserveError("the session is closed; make a new one")
         executor = next(
             (e for e in self._executors if e.inputs.holds(tokens, len(rows), logits)), None
         )
-        if not self._executors:
-            raise HloserveError("the session is closed; make a new one")
         if executor is None or not rows:
             c = self.config
             raise HloserveError(

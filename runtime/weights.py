@@ -1,7 +1,7 @@
 """Brings a bundle's weights to the devices, in the forms that the passes chose."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -21,37 +21,37 @@ def load_weights(
     parameters: Sequence[Parameter], file: WeightsFile, compiler: Compiler, devices: pjrt.Devices
 ) -> tuple[dict[str, jax.Array], int]:
     """Returns the arrays by name, and how many bytes of them a step may read."""
-    arrays, ranks, size_bytes = {}, range(len(devices.all)), 0
-
-    def transformed(name: str, rank: int) -> np.ndarray:
-        return compiler.rewrite().weight(file.__getitem__, name, rank)
-
-    def allocator(capacity: int) -> Callable[[int], np.ndarray]:
-        def allocate(used: int) -> np.ndarray:
-            nonlocal size_bytes
-            size_bytes += used - capacity
-            return huge_page_bytes(capacity)
-
-        return allocate
-
+    arrays, size_bytes = {}, 0
     for parameter in parameters:
-        name = parameter.name or ""
-        if name == PACKED_WEIGHTS:
-            parts = cached_files(
-                "weights",
-                digest(compiler.passes_key, _identity(file.path)),
-                f"packed weights of {file.path.parent}",
-                lambda: (transformed(PACKED_WEIGHTS, rank) for rank in ranks),
-                allocator(parameter.type.size_bytes),
-            )
-        elif parameter.shard_axis is None:
-            parts = [file[name]] * len(ranks)
-        else:
-            parts = [transformed(name, rank) for rank in ranks]
+        parts = _host_parts(parameter, file, compiler, len(devices.all))
         size_bytes += sum(part.nbytes for part in parts)
-        axis = 0 if name == PACKED_WEIGHTS else parameter.shard_axis
-        arrays[name] = devices.join(list(map(jax.device_put, parts, devices.all)), axis)
+        axis = parameter.shard_axis
+        if (
+            parameter.name == PACKED_WEIGHTS
+        ):  # the parameter also spans the room that was not needed
+            parts, axis = [np.asarray(part.base) for part in parts], 0
+        on_devices = list(map(jax.device_put, parts, devices.all))
+        arrays[parameter.name or ""] = devices.join(on_devices, axis)
     return arrays, size_bytes
+
+
+def _host_parts(
+    parameter: Parameter, file: WeightsFile, compiler: Compiler, count: int
+) -> list[np.ndarray]:
+    name = parameter.name or ""
+
+    def transform() -> Iterator[np.ndarray]:
+        return (compiler.rewrite().weight(file.__getitem__, name, rank) for rank in range(count))
+
+    if name != PACKED_WEIGHTS:
+        return [file[name]] * count if parameter.shard_axis is None else list(transform())
+    return cached_files(
+        "weights",
+        digest(compiler.passes_key, _identity(file.path)),
+        f"packed weights of {file.path.parent}",
+        transform,
+        lambda size: huge_page_bytes(parameter.type.size_bytes)[:size],
+    )
 
 
 def weights_digest(file: WeightsFile) -> bytes:

@@ -18,9 +18,7 @@ EXACT = "programs made only of kernels, which skip padding and give the same bit
 # Which operands of each op are weights.
 _WEIGHTS = {Op.EMBEDDING: (0,), Op.LINEAR: (1, 2), Op.RMS_NORM: (1,), Op.EXPERTS: (2, 3, 4)}
 # Plain ops that cost little, and give a row the same bits whatever the other rows hold.
-_HARMLESS = {"func.return"} | {
-    f"stablehlo.{name}" for name in ("constant", "reshape", "add", "subtract", "negate")
-}
+_HARMLESS = {f"stablehlo.{name}" for name in ("reshape", "add", "subtract", "negate")}
 
 
 def lower_to_kernels(module: mlir.Module) -> Outcome:
@@ -31,35 +29,39 @@ def lower_to_kernels(module: mlir.Module) -> Outcome:
         else:
             lowerable[op] = mark
     row_ends = _real_rows(module, lowerable)
-    if row_ends is not None:
+    if row_ends:
         outcome.changes[EXACT] = 1
     for op, mark in lowerable.items():
-        if mark.op is Op.SELECT_ROWS and row_ends is None:
-            continue  # the kernel leaves padding unwritten, and plain ops would read it
-        weights = _WEIGHTS.get(mark.op, ())
-        parts = [
-            part for i, v in enumerate(op.operands) if i in weights and (part := tracer.part(v))
-        ]
-        operands = [value for i, value in enumerate(op.operands) if i not in weights]
-        types = [mlir.type_of(result) for result in op.results]
-        rows = (
-            all_rows(op, types[0].shape[0]) if row_ends is None else _rows_of(operands[0], row_ends)
-        )
-        if mark.op is Op.SELECT_ROWS:
-            types.append(TensorType("i32", (1,)))
-        settings = {**mark.attributes, **_weight_settings(mark.op, parts)}
-        results = list(emit(op, mark.op, rows, operands, types, settings).op.results)
-        if row_ends is not None:
-            row_ends[results[0]] = results.pop() if mark.op is Op.SELECT_ROWS else rows
-        mlir.replace(op, results)
-        outcome.changes[f"{mark.op} kernels"] += 1
+        # This kernel leaves padding unwritten, and plain ops would read it.
+        if mark.op is not Op.SELECT_ROWS or row_ends:
+            _lower(op, mark, tracer, row_ends)
+            outcome.changes[f"{mark.op} kernels"] += 1
     return outcome
 
 
+def _lower(op: Operation, mark: Mark, tracer: Tracer, row_ends: dict[Value, Value]) -> None:
+    operands, weights = _split_operands(op, mark)
+    parts = [part for weight in weights if (part := tracer.part(weight))]
+    types = [mlir.type_of(result) for result in op.results]
+    rows = _rows_of(operands[0], row_ends) if row_ends else all_rows(op, types[0].shape[0])
+    if mark.op is Op.SELECT_ROWS:
+        types.append(TensorType("i32", (1,)))
+    settings = {**mark.attributes, **_weight_settings(mark.op, parts)}
+    results = list(emit(op, mark.op, rows, operands, types, settings).op.results)
+    if row_ends:
+        row_ends[results[0]] = results.pop() if mark.op is Op.SELECT_ROWS else rows
+    mlir.replace(op, results)
+
+
+def _split_operands(op: Operation, mark: Mark | None) -> tuple[list[Value], list[Value]]:
+    """The operands that a kernel takes, of which the first has the rows, and the weights."""
+    indices = _WEIGHTS.get(mark.op, ()) if mark else ()
+    others = [value for index, value in enumerate(op.operands) if index not in indices]
+    return others, [value for index, value in enumerate(op.operands) if index in indices]
+
+
 def _obstacle(op: Operation, mark: Mark, tracer: Tracer) -> str | None:
-    if any(
-        tracer.part(v) is None for i, v in enumerate(op.operands) if i in _WEIGHTS.get(mark.op, ())
-    ):
+    if not all(map(tracer.part, _split_operands(op, mark)[1])):
         return "its weight is computed in the step; pass it as a parameter"
     if mark.op is Op.PAGED_ATTENTION:
         if mlir.type_of(op.operands[3]).shape[1] % BLOCK_SIZE_MULTIPLE:
@@ -69,35 +71,28 @@ def _obstacle(op: Operation, mark: Mark, tracer: Tracer) -> str | None:
     return None
 
 
-def _real_rows(
-    module: mlir.Module, lowerable: Mapping[Operation, Mark]
-) -> dict[Value, Value] | None:
-    """The `row_ends` of the token parameters, if every op keeps each token to its own row."""
-    roles, arguments = scan(read_signature(module)).roles, mlir.function(module).arguments
-    if Role.QUERY_START_LOC not in roles:
-        return None
-    starts = arguments[roles[Role.QUERY_START_LOC].index]
-    row_ends = {
-        arguments[roles[role].index]: starts for role in (Role.INPUT_IDS, Role.INPUT_POSITIONS)
-    }
-    by_row = set(row_ends)
+def _real_rows(module: mlir.Module, lowerable: Mapping[Operation, Mark]) -> dict[Value, Value]:
+    """The token parameters' `row_ends` if every op keeps each token to its own row, else none."""
+    found, arguments = scan(read_signature(module)), mlir.function(module).arguments
+    if found.violations:
+        return {}
+    roles = {role: arguments[parameter.index] for role, parameter in found.roles.items()}
+    tokens = (roles[Role.INPUT_IDS], roles[Role.INPUT_POSITIONS])
+    by_row = set(tokens)
     for op in mlir.body(module):
         if op.name in ("func.return", "stablehlo.constant"):
             continue
-        first = (
-            op.operands[int(op in lowerable and lowerable[op].op is Op.EMBEDDING)]
-            if op.operands
-            else None
-        )
-        if (op not in lowerable and op.name not in _HARMLESS) or first not in by_row:
-            return None
-        if op in lowerable and lowerable[op].op is Op.SELECT_ROWS:
-            if op.operands[1] != arguments[roles[Role.LOGITS_INDICES].index]:
-                return None
-        elif mlir.type_of(op.results[0]).shape[:1] != mlir.type_of(first).shape[:1]:
-            return None
-        by_row.add(op.results[0])
-    return row_ends
+        if (mark := lowerable.get(op)) is None and op.name not in _HARMLESS:
+            return {}
+        (first, *rest), result = _split_operands(op, mark)[0], op.results[0]
+        if mark and mark.op is Op.SELECT_ROWS:
+            keeps_rows = rest == [roles[Role.LOGITS_INDICES]]
+        else:
+            keeps_rows = mlir.type_of(result).shape[:1] == mlir.type_of(first).shape[:1]
+        if first not in by_row or not keeps_rows:
+            return {}
+        by_row.add(result)
+    return dict.fromkeys(tokens, roles[Role.QUERY_START_LOC])
 
 
 def _rows_of(value: Value, row_ends: Mapping[Value, Value]) -> Value:
