@@ -76,7 +76,7 @@ def measure_peaks(threads: int | None = None) -> Peaks:
     memory.fill(1)
     return Peaks(
         best_rate(
-            lambda trial: library.call("read_bytes", memory, len(memory), 1 + trial % 6, count)
+            lambda trial: library.call("read_bytes", memory, len(memory), 1 + trial % 4, count)
         ),
         best_rate(lambda _: library.call("do_flops", 10_000_000, count)),
     )

@@ -7,7 +7,8 @@
 
 #include "export.h"
 #include "parallel.h"
-#include "simd.h"
+#include "system.h"
+#include "tiles.h"
 
 namespace hloserve {
 namespace {
@@ -42,12 +43,13 @@ HLOSERVE_EXPORT void hloserve_stop_profile(void (*report)(const char* label, dou
 // The loops whose speeds are the machine's limits. Each returns how much it did.
 HLOSERVE_EXPORT int64_t hloserve_read_bytes(const uint8_t* data, int64_t size, int64_t streams,
                                             int64_t threads) {
-  int64_t run = size / threads / streams / kCacheLine * kCacheLine - 1024;
+  int64_t run = size / threads / streams / kCacheLine * kCacheLine;
+  Lookahead ahead = {.offset = 8192 / streams, .drift = 0, .bypasses_cache = CanBypassCache()};
   ParallelFor(threads, threads, [&](int64_t thread) {
     Words seen = {};
     for (int64_t at = 0; at < run; at += kCacheLine) {
       for (int64_t s = thread * streams; s < (thread + 1) * streams; ++s) {
-        __builtin_prefetch(data + s * run + at + 1024);
+        ahead.Fetch(data + s * run + at, kCacheLine);
         seen ^= Load<Words>(data + s * run + at);
       }
     }
