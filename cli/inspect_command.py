@@ -7,10 +7,11 @@ from typing import Any
 
 from hloserve.hlo_tools.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
-from hloserve.hlo_tools.program import Program, load_program
+from hloserve.hlo_tools.program import PROGRAM_SUFFIXES, Program, load_program
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.kernels.pipeline import judge
+from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime import sizing
 from hloserve.runtime.compiler import Compiler
 
@@ -19,6 +20,8 @@ _LISTED_OF_A_KIND = 4  # the table shortens long runs of KV buffers and weights;
 
 def run(path: Path, options: SessionOptions, as_json: bool, dump: Path | None) -> None:
     """Prints all that can be known, and then raises if the program cannot be served."""
+    if path.suffix not in PROGRAM_SUFFIXES:
+        path = resolve_bundle(str(path), options.block_size)
     program = load_program(path)
     report: dict[str, Any] = {"program": str(program.path), "parameters": _parameters(program)}
     try:

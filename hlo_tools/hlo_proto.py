@@ -23,8 +23,8 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
     "Computation": {"instructions": (2, ["Instruction"]), "id": (5, int), "root_id": (6, int)},
     "Alias": {"output_index": (1, [int]), "parameter_number": (2, int)},
     "Aliases": {"entries": (1, ["Alias"])},
+    "Dump": {"module": (1, bytes)},
     "Module": {
-        "name": (1, bytes),
         "computations": (3, ["Computation"]),
         "entry_computation_id": (6, int),
         "schedule": (7, bytes),
@@ -55,14 +55,10 @@ class HloModule:
 def read_hlo(proto: bytes) -> HloModule:
     """Takes an HloModuleProto, or the HloProto that XLA dumps. Raises ValueError on others."""
     try:
-        module = _module_class().FromString(proto)
-        if not module.computations:  # an HloProto keeps the module where a module keeps its name
-            proto = module.name
-            module = _module_class().FromString(proto)
-        (entry,) = (c for c in module.computations if c.id == module.entry_computation_id)
-        (root,) = (i.shape for i in entry.instructions if i.id == entry.root_id)
-    except (message.DecodeError, ValueError) as error:
-        raise ValueError("it is not an HLO module with an entry computation") from error
+        module, entry, root = _parse(proto)
+    except ValueError:
+        proto = _decode("Dump", proto).module
+        module, entry, root = _parse(proto)
     aliases = {a.parameter_number: (a.output_index or [0])[0] for a in module.aliases.entries}
     found = {i.parameter_number: i for i in entry.instructions if i.opcode == "parameter"}
     parameters = (
@@ -79,6 +75,25 @@ def read_hlo(proto: bytes) -> HloModule:
     return HloModule(proto, signature, instructions, is_optimized)
 
 
+def _parse(proto: bytes) -> tuple[Any, Any, Any]:
+    """The module, its entry computation, and the shape of that one's result."""
+    module = _decode("Module", proto)
+    for entry in module.computations:
+        for instruction in entry.instructions:
+            if (entry.id, instruction.id) == (module.entry_computation_id, entry.root_id):
+                return module, entry, instruction.shape
+    raise ValueError("it is not an HLO module with an entry computation")
+
+
+def _decode(name: str, proto: bytes) -> Any:
+    try:
+        return message_factory.GetMessageClass(_pool().FindMessageTypeByName(name)).FromString(
+            proto
+        )
+    except message.DecodeError as error:
+        raise ValueError("it is not an HLO proto") from error
+
+
 def _name(op_name: str) -> str | None:
     return op_name.replace("\\'", "'") or None  # XLA's importer escapes the quotes in JAX's paths
 
@@ -89,7 +104,7 @@ def _type(shape: Any) -> TensorType:
 
 
 @functools.cache
-def _module_class() -> Any:
+def _pool() -> Any:
     kinds = descriptor_pb2.FieldDescriptorProto
     scalars = {int: kinds.TYPE_INT64, str: kinds.TYPE_STRING, bytes: kinds.TYPE_BYTES}
     file = descriptor_pb2.FileDescriptorProto(name="hlo.proto", syntax="proto3")
@@ -104,4 +119,4 @@ def _module_class() -> Any:
                 field.type_name = kind
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Module"))
+    return pool

@@ -13,6 +13,7 @@ from hloserve.hlo_tools.entry import read_signature, write_parameters
 from hloserve.hlo_tools.errors import HloserveError
 from hloserve.hlo_tools.signature import Signature
 
+PROGRAM_SUFFIXES = (".mlirbc", ".mlir", ".hlo", ".txt", ".pb")
 MAX_PROGRAM_BYTES = 256 << 20  # a 100-layer program is a few MB, unless weights were baked in
 
 # Custom calls that XLA itself expands into plain arithmetic.
@@ -56,7 +57,7 @@ def _read(path: Path) -> Program:
             f"{path} has {size:,} bytes, over the limit of {MAX_PROGRAM_BYTES:,}; pass the "
             "weights as parameters, so that they are not constants in the program"
         )
-    if path.suffix not in (".mlirbc", ".mlir", ".hlo", ".txt", ".pb"):
+    if path.suffix not in PROGRAM_SUFFIXES:
         raise HloserveError(f"{path} is not a bundle, or a .mlirbc, .mlir, .hlo, .txt or .pb file")
     try:
         with mlir.context():

@@ -49,15 +49,19 @@ def test_a_program_that_leaves_xla_is_refused_by_name(tmp_path, dialect, step, m
         SessionConfig.from_program(load_program(path))
 
 
-def test_optimised_hlo_can_be_read_but_not_served(tmp_path):
-    compiled = (
-        jax.jit(lambda pool: jnp.tanh(pool) + 1, donate_argnums=0).lower(jnp.ones((4, 2))).compile()
+@pytest.mark.parametrize("suffix", ["txt", "hlo.pb"])
+def test_xla_dumps_can_be_read_but_optimised_ones_not_served(tmp_path, suffix):
+    lowered = jax.jit(lambda pool: jnp.tanh(pool) + 1, donate_argnums=0).lower(jnp.ones((4, 2)))
+    forms = {"xla_dump_hlo_as_text": True, "xla_dump_hlo_as_proto": True}
+    lowered.compile({"xla_dump_to": str(tmp_path), **forms})
+    before, after = (
+        load_program(next(tmp_path.glob(f"*{stage}_optimizations.{suffix}")))
+        for stage in ("before", "after")
     )
-    (tmp_path / "after_optimizations.txt").write_text(compiled.as_text())
-    program = load_program(tmp_path / "after_optimizations.txt")
-    assert program.signature.parameters[0].aliased_output == 0
+    assert before.signature == after.signature
+    assert (after.signature.parameters[0].aliased_output, before.obstacles) == (0, ())
     with pytest.raises(ValueError, match="optimised HLO"):
-        SessionConfig.from_program(program)
+        SessionConfig.from_program(after)
 
 
 @pytest.mark.parametrize("name", ["p.mlir", "p.mlirbc", "p.hlo", "p.hlo.pb"])

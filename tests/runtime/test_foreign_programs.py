@@ -110,3 +110,9 @@ def test_inspect_prints_the_parameters_of_a_program_that_it_must_refuse(tmp_path
     with pytest.raises(ValueError, match="no KV buffers"):
         inspect_command.run(path, SessionOptions(), as_json=False, dump=None)
     assert "i32[4]" in capsys.readouterr().out
+
+
+def test_inspect_takes_a_checkpoint_as_the_other_commands_do(tiny_checkpoint, capsys):
+    report = inspect(tiny_checkpoint, capsys, role="prefill", full_batch_size=3)
+    assert (report["full_batch_size"], report["kv_cache_batch_size"]) == (3, 3)
+    assert report["same_bits"] is True
