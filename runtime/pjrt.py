@@ -14,7 +14,7 @@ from hloserve.hlo_tools.errors import HloserveError
 
 Executable = Any
 
-# Handing each step to another thread and back costs a tenth of a small model's step.
+# Handing each step to another thread and back would cost two wake-ups, on cores that are busy.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
