@@ -4,6 +4,7 @@ import json
 import mmap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -49,23 +50,28 @@ def _check_manifest(path: Path) -> None:
         )
 
 
+def read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """A safetensors file's entries by name, and where their `data_offsets` count from."""
+    with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+        # The library has now checked the header, but does not tell where tensors lie.
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return header, file.tell()
+
+
 class WeightsFile(Mapping[str, np.ndarray]):
     """A safetensors file. Each tensor is mapped on its own, so it leaves memory once dropped."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
-                # The library has now checked the header, but does not tell where tensors lie.
-                self._header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                self._base = file.tell()
+            self._header, self._base = read_header(path)
         except FileNotFoundError as error:
             raise HloserveError(f"{path} is missing; a bundle keeps its weights there") from error
         except (safetensors.SafetensorError, OSError) as error:
             raise HloserveError(
                 f"{path} is truncated or damaged ({error}); copy or export it again"
             ) from error
-        self._header.pop("__metadata__", None)
 
     def type(self, name: str) -> TensorType:
         dtype, shape = self._header[name]["dtype"], self._header[name]["shape"]

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import safetensors
 
+from hloserve.hlo_tools.bundle import read_header
 from hloserve.hlo_tools.errors import HloserveError
 from hloserve.models.json_file import refuse_lfs_pointer
 
@@ -65,17 +66,13 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
     """Lists a file's tensors without reading them."""
     try:
         refuse_lfs_pointer(path)
-        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
-            # The library has now checked the header, but does not tell where tensors lie.
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            base = file.tell()
+        header, base = read_header(path)
     except safetensors.SafetensorError as error:
         raise HloserveError(
             f"{path} is truncated or damaged ({error}); delete it and download it again"
         ) from error
     except OSError as error:
         raise HloserveError(f"cannot read {path}: {error.strerror or error}") from error
-    header.pop("__metadata__", None)
     tensors = {}
     for name, fields in header.items():
         start, end = fields["data_offsets"]
