@@ -13,7 +13,7 @@ from hloserve.runtime.device_sampler import DeviceSampler, Drawn
 from hloserve.runtime.outputs import join_outputs
 from tests.runtime.engines import Gate, bits, one, prompt, request, wait_until, wait_until_drained
 from tests.runtime.test_disaggregation import SECRET, SERVING, export, with_lease
-from tests.runtime.test_same_bits import CROWD, Alternating, together
+from tests.runtime.test_same_bits import CROWD, Alternating, check_crowd_and_cache_hits, together
 
 NO_CACHE = EngineOptions(enable_prefix_caching=False)
 
@@ -51,10 +51,7 @@ def test_each_step_is_queued_before_the_last_ones_tokens_are_read(roomy_session,
 
 def test_crowd_and_cache_hits_change_no_bit(roomy_session, alone):
     with overlapped(roomy_session) as engine:
-        assert together(engine) == alone
-        cached = engine.stats().cached_tokens
-        assert together(engine) == alone
-        assert engine.stats().cached_tokens > 2 * cached
+        check_crowd_and_cache_hits(engine, alone)
 
 
 def test_small_chunks_and_preemption_change_no_bit(tight_session, alone):

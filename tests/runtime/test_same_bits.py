@@ -59,12 +59,16 @@ def together(engine):
     return results
 
 
+def check_crowd_and_cache_hits(engine, alone):
+    assert together(engine) == alone
+    cached = engine.stats().cached_tokens
+    assert together(engine) == alone
+    assert engine.stats().cached_tokens > 2 * cached
+
+
 def test_crowd_and_cache_hits_change_no_bit(roomy_session, alone):
     with Engine(roomy_session) as engine:
-        assert together(engine) == alone
-        cached = engine.stats().cached_tokens
-        assert together(engine) == alone
-        assert engine.stats().cached_tokens > 2 * cached
+        check_crowd_and_cache_hits(engine, alone)
 
 
 def test_small_chunks_one_thread_and_preemption_change_no_bit(tight_session, alone):
