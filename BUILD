@@ -9,7 +9,7 @@ py_binary(
 py_library(
     name = "package",
     srcs = [":init"],
-    visibility = ["//hlo_tools:__pkg__"],
+    visibility = ["//common:__pkg__"],
 )
 
 genrule(

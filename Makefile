@@ -37,7 +37,7 @@ test-quick: install .venv/.development
 test-sanitized: .venv-sanitized/.hloserve
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 .venv-sanitized/bin/python -m pytest \
-	  --capture=sys $(or $(ARGS),tests/kernels/cpu tests/kernels/test_sampling.py)
+	  --capture=sys $(or $(ARGS),tests/kernels/cpu tests/kernels/cpu/test_sampling.py)
 
 lint: .venv/.development
 	$(BIN)/ruff check

@@ -1,1 +1,4 @@
-exports_files(["run_pytest.py"])
+exports_files([
+    "check_imports.py",
+    "run_pytest.py",
+])

@@ -25,7 +25,7 @@ from benchmarks.random_checkpoint import SHAPES, write_random_checkpoint
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime import Engine, EngineOptions, Request, SamplingParams, Session
-from hloserve.runtime.outputs import Output, TokenLogprobs
+from hloserve.runtime.requests.outputs import Output, TokenLogprobs
 
 T = TypeVar("T")
 ROUNDS = 3

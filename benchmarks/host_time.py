@@ -8,7 +8,8 @@ from typing import Any
 from unittest import mock
 
 from hloserve.models.resolve import resolve_bundle
-from hloserve.runtime import Engine, Request, SamplingParams, Session, pjrt
+from hloserve.runtime import Engine, Request, SamplingParams, Session
+from hloserve.runtime.execution import pjrt
 
 STEPS = 64
 

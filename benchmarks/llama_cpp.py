@@ -11,7 +11,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from hloserve.runtime.machine import usable_cores
+from hloserve.common.machine import usable_cores
 
 NEW_TOKENS = 64
 

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 
 from hloserve.hlo_tools import SessionOptions
 from hloserve.models.resolve import resolve_bundle
-from hloserve.runtime.batch import BatchRow
-from hloserve.runtime.session import Session
+from hloserve.runtime.execution.batch import BatchRow
+from hloserve.runtime.execution.session import Session
 
 CHUNK, SCORED = 512, 64
 FORMS = {None: "f16", "int8": "q8_0", "int4": "q4_0"}

@@ -8,10 +8,9 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from hloserve.models.config import read_config
-from hloserve.models.decoder import Decoder
-from hloserve.models.tensors import PIECE_BYTES, write_tensors
-from hloserve.models.weight_tree import WeightTree
+from hloserve.models.architectures import build_model, read_config
+from hloserve.models.checkpoints.tensors import PIECE_BYTES, write_tensors
+from hloserve.models.exporting.weight_tree import WeightTree
 from tests.checkpoints import write_json, write_tokenizer
 
 _FIELDS = (
@@ -63,7 +62,7 @@ def write_random_checkpoint(folder: Path, shape: str) -> int:
     }
     write_json(folder / "config.json", config)
     write_tokenizer(folder)
-    leaves = WeightTree(Decoder(read_config(folder / "config.json"))).leaves
+    leaves = WeightTree(build_model(read_config(folder / "config.json"))).leaves
     tensors = {
         name if name.startswith("lm_head") else f"model.{name}": _RandomTensor(leaf.shape, seed)
         for seed, (name, leaf) in enumerate(leaves.items())

@@ -5,10 +5,10 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from hloserve.runtime.block_pool import BlockPool
-from hloserve.runtime.prefix_cache import root_hash
-from hloserve.runtime.scheduler import Scheduler, StepLimits
-from hloserve.runtime.sequence import TokenSequence
+from hloserve.runtime.scheduling.block_pool import BlockPool
+from hloserve.runtime.scheduling.prefix_cache import root_hash
+from hloserve.runtime.scheduling.scheduler import Scheduler, StepLimits
+from hloserve.runtime.scheduling.sequence import TokenSequence
 
 PROMPT_TOKENS, NEW_TOKENS = 384, 64
 QUEUES, ROUNDS, STEPS = (1_000, 10_000), 10, 300

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from hloserve.hlo_tools import SessionOptions
 from hloserve.models.resolve import resolve_bundle
-from hloserve.runtime.batch import BatchRow
-from hloserve.runtime.session import Session
+from hloserve.runtime.execution.batch import BatchRow
+from hloserve.runtime.execution.session import Session
 from tests.checkpoints import write_checkpoint
 from tests.plain_program import PlainModel
 

@@ -1,12 +1,12 @@
-py_library(
+load("//bazel:layer.bzl", "layer")
+
+layer(
     name = "cli",
-    srcs = glob(["**/*.py"]),
     visibility = [
         "//:__pkg__",
         "//tests:__pkg__",
     ],
     deps = [
-        "//hlo_tools",
         "//kernels",
         "//models",
         "//runtime",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from hloserve.hlo_tools.errors import HloserveError
+from hloserve.common.errors import HloserveError
 
 _MAX_FLAGFILE_BYTES = 2**20
 _MAX_FLAGFILE_DEPTH = 4

@@ -13,12 +13,13 @@ from typing import Any, TextIO
 import pydantic
 import pydantic_core
 
-from hloserve.hlo_tools.errors import HloserveError
+from hloserve.common.errors import HloserveError
 from hloserve.serving.limits import MAX_BODY_BYTES
 from hloserve.serving.llm import LLM
-from hloserve.serving.prompts import Prompt
-from hloserve.serving.results import Choice, Logprob
-from hloserve.serving.server.schemas import ChatRequest, CompletionRequest, describe_errors
+from hloserve.serving.prompt.prompts import Prompt
+from hloserve.serving.reply.results import Choice, Logprob
+from hloserve.serving.server.bodies import describe_errors
+from hloserve.serving.server.openai.schemas import ChatRequest, CompletionRequest
 
 _LINES_PER_ROW = 2  # in flight, so that the engine never waits and memory does not follow the file
 

@@ -11,10 +11,10 @@ from absl import flags
 
 from hloserve.cli.flags import SAMPLING
 from hloserve.cli.loading import load_llm
-from hloserve.hlo_tools.errors import HloserveError
-from hloserve.runtime.machine import measure_peaks, peak_memory_bytes
-from hloserve.runtime.outputs import Output
-from hloserve.runtime.sampling_params import SamplingParams
+from hloserve.common.errors import HloserveError
+from hloserve.common.machine import peak_memory_bytes
+from hloserve.runtime.requests.outputs import Output
+from hloserve.runtime.requests.sampling_params import SamplingParams
 from hloserve.serving.llm import LLM
 
 _DEFAULT_MAX_TOKENS = 128
@@ -110,6 +110,8 @@ def _shares(
     llm: LLM, run: Run, prefill_tokens_per_s: float, threads: int | None
 ) -> dict[str, float]:
     """A decode step reads the weights once, and the KV of every running request."""
+    from hloserve.kernels.cpu.peaks import measure_peaks
+
     session, peaks, decoded = llm.session, measure_peaks(threads), run.decoded()
     kv_token_bytes = sum(session.config.slice_byte_size) / session.config.block_size
     steps = max(*map(len, decoded), sum(map(len, decoded)) / session.config.max_num_seqs)

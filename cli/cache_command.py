@@ -4,8 +4,8 @@ import time
 
 from absl import flags
 
-from hloserve.hlo_tools.cache import ArtifactCache
-from hloserve.hlo_tools.errors import HloserveError
+from hloserve.common.cache import ArtifactCache
+from hloserve.common.errors import HloserveError
 
 
 def run(values: flags.FlagValues) -> None:

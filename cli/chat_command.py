@@ -8,9 +8,9 @@ from absl import flags
 from hloserve.cli.flags import SAMPLING
 from hloserve.cli.loading import load_llm
 from hloserve.cli.terminal import show_reply
-from hloserve.hlo_tools.errors import HloserveError
-from hloserve.runtime.sampling_params import SamplingParams
-from hloserve.serving.prompts import Chat
+from hloserve.common.errors import HloserveError
+from hloserve.runtime.requests.sampling_params import SamplingParams
+from hloserve.serving.prompt.prompts import Chat
 
 
 def run(values: flags.FlagValues) -> None:

@@ -10,7 +10,7 @@ from absl import flags
 from hloserve.cli import flags as defined
 from hloserve.cli.arguments import normalize
 from hloserve.cli.flags import ENGINE, SAMPLING, SESSION, TRANSFER, Flag, Group
-from hloserve.hlo_tools.errors import HloserveError
+from hloserve.common.errors import HloserveError
 
 _HELP_WIDTH, _HELP_COLUMN = 100, 34
 

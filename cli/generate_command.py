@@ -9,10 +9,10 @@ from absl import flags
 from hloserve.cli.flags import SAMPLING
 from hloserve.cli.loading import load_llm
 from hloserve.cli.terminal import show_reply
-from hloserve.hlo_tools.errors import HloserveError
-from hloserve.runtime.sampling_params import SamplingParams
+from hloserve.common.errors import HloserveError
+from hloserve.runtime.requests.sampling_params import SamplingParams
 from hloserve.serving.llm import LLM
-from hloserve.serving.prompts import Chat, Prompt
+from hloserve.serving.prompt.prompts import Chat, Prompt
 
 logger = logging.getLogger(__name__)
 

@@ -5,15 +5,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from hloserve.hlo_tools.errors import HloserveError
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import PROGRAM_SUFFIXES, Program, load_program
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.kernels.pipeline import judge
 from hloserve.models.resolve import resolve_bundle
-from hloserve.runtime import sizing
-from hloserve.runtime.compiler import Compiler
+from hloserve.runtime.execution import sizing
+from hloserve.runtime.execution.compiler import Compiler
 
 _LISTED_OF_A_KIND = 4  # the table shortens long runs of KV buffers and weights; JSON has them all
 

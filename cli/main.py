@@ -13,7 +13,7 @@ import hloserve
 from hloserve.cli.arguments import expand_flagfiles
 from hloserve.cli.commands import COMMANDS, command_help, overview, parse_flags
 from hloserve.cli.flags import SESSION
-from hloserve.hlo_tools.errors import HloserveError
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
 
 _HELP = {"help", "-h", "-help", "--help", "--helpshort", "--helpfull"}

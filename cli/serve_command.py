@@ -8,7 +8,7 @@ from absl import flags
 
 from hloserve.cli.flags import API_KEY_VARIABLE, TRANSFER
 from hloserve.cli.loading import load_llm
-from hloserve.hlo_tools.errors import HloserveError
+from hloserve.common.errors import HloserveError
 from hloserve.serving.server.listener import Listener
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import re
 import sys
 from typing import TextIO
 
-from hloserve.serving.stream import Stream
+from hloserve.serving.reply.stream import Stream
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -1,6 +1,7 @@
-py_library(
+load("//bazel:layer.bzl", "layer")
+
+layer(
     name = "hlo_tools",
-    srcs = glob(["**/*.py"]),
     visibility = [
         "//cli:__pkg__",
         "//kernels:__pkg__",
@@ -10,5 +11,5 @@ py_library(
         "//serving:__pkg__",
         "//tests:__pkg__",
     ],
-    deps = ["//:package"],
+    deps = ["//common"],
 )

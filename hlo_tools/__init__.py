@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from hloserve.hlo_tools.lazy import lazy_exports
+from hloserve.common.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from hloserve.hlo_tools.options import SessionOptions

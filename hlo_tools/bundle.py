@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import safetensors
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import FORMAT_VERSION, MANIFEST_FILE, PROGRAM_FILES
-from hloserve.hlo_tools.errors import HloserveError
 from hloserve.hlo_tools.signature import DTYPES, TensorType
 
 _SAFETENSORS_DTYPES = {"BOOL": "i1", "F8_E4M3": "f8E4M3FN", "F8_E5M2": "f8E5M2"}

@@ -14,8 +14,8 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters.mlir import make_ir_context
 from jaxlib import _hlo  # type: ignore[attr-defined]
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import OP_ATTRIBUTE
-from hloserve.hlo_tools.errors import HloserveError
 from hloserve.hlo_tools.signature import DTYPES, TensorType
 
 # The bindings' own annotations are incomplete, so these name the kinds for the reader.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from hloserve.hlo_tools.errors import HloserveError
+from hloserve.common.errors import HloserveError
 
 CHOICES = {
     "role": ("both", "prefill", "decode"),

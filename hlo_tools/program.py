@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.bundle import WeightsFile, find_program
 from hloserve.hlo_tools.contract import WEIGHTS_FILE
 from hloserve.hlo_tools.entry import read_signature, write_parameters
-from hloserve.hlo_tools.errors import HloserveError
 from hloserve.hlo_tools.signature import Signature
 
 PROGRAM_SUFFIXES = (".mlirbc", ".mlir", ".hlo", ".txt", ".pb")

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import Role
-from hloserve.hlo_tools.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import Program
 from hloserve.hlo_tools.scan import scan

@@ -1,6 +1,7 @@
-py_library(
+load("//bazel:layer.bzl", "layer")
+
+layer(
     name = "kernels",
-    srcs = glob(["**/*.py"]),
     visibility = [
         "//cli:__pkg__",
         "//runtime:__pkg__",

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import Op
-from hloserve.hlo_tools.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.passes.kv_bits import store_kv_as_bits
 from hloserve.hlo_tools.passes.pipeline import Outcome, Pass, Rewritten
@@ -13,11 +13,11 @@ from hloserve.hlo_tools.passes.shard import shard
 from hloserve.hlo_tools.passes.specialize import specialize_shapes
 from hloserve.hlo_tools.signature import TensorType
 from hloserve.kernels.accelerator.lower import lower_for_accelerator
-from hloserve.kernels.cpu import fuse
 from hloserve.kernels.cpu.library import Library, best_library
-from hloserve.kernels.cpu.lower import EXACT, lower_to_kernels
-from hloserve.kernels.cpu.pack import compress_weights, pack_weights, quantize_weights
-from hloserve.kernels.cpu.recognize import recognize_ops
+from hloserve.kernels.cpu.passes import fuse
+from hloserve.kernels.cpu.passes.lower import EXACT, lower_to_kernels
+from hloserve.kernels.cpu.passes.pack import compress_weights, pack_weights, quantize_weights
+from hloserve.kernels.cpu.passes.recognize import recognize_ops
 
 KERNEL_PASS = "lower_to_kernels"  # turning it off also turns off the passes that follow it
 _REQUIRED = ("specialize_shapes", "shard", "quantize_weights", "pack_weights")

@@ -1,10 +1,28 @@
-py_library(
+load("//bazel:layer.bzl", "layer")
+
+layer(
     name = "models",
-    srcs = glob(["**/*.py"]),
+    order = [
+        "resolve",
+        "exporting",
+        "checkpoints",
+        "architectures",
+        "layers",
+        "ops",
+        "marks",
+        "signature",
+        "batch",
+        "flax_nnx",
+    ],
     visibility = [
         "//cli:__pkg__",
         "//serving:__pkg__",
         "//tests:__pkg__",
     ],
     deps = ["//hlo_tools"],
+)
+
+exports_files(
+    ["BUILD"],
+    visibility = ["//tests:__pkg__"],
 )

@@ -2,14 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from hloserve.hlo_tools.lazy import lazy_exports
+from hloserve.common.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from hloserve.hlo_tools.contract import Shard
     from hloserve.models.batch import Batch
-    from hloserve.models.step_export import export
+    from hloserve.models.exporting.step_export import export
 
 __all__ = ["Batch", "Shard", "export"]
 __getattr__ = lazy_exports(
-    __name__, {"Batch": ".batch", "Shard": "..hlo_tools.contract", "export": ".step_export"}
+    __name__,
+    {"Batch": ".batch", "Shard": "..hlo_tools.contract", "export": ".exporting.step_export"},
 )

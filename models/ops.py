@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import reference
 from hloserve.hlo_tools.contract import Mark, Op, Shard
-from hloserve.hlo_tools.errors import HloserveError
 from hloserve.models.batch import Batch
 from hloserve.models.marks import marked
 from hloserve.models.signature import check_operands

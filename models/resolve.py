@@ -4,11 +4,11 @@ import hashlib
 import logging
 from pathlib import Path
 
+from hloserve.common.cache import ArtifactCache
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import contract
-from hloserve.hlo_tools.cache import ArtifactCache
-from hloserve.hlo_tools.errors import HloserveError
-from hloserve.models.layout import TEXT_FILES, checked_block_size, is_bundle
-from hloserve.models.locate import downloaded_snapshot, local_folder
+from hloserve.models.checkpoints.layout import TEXT_FILES, checked_block_size, is_bundle
+from hloserve.models.checkpoints.locate import downloaded_snapshot, local_folder
 
 KIND = "bundles"
 
@@ -26,14 +26,14 @@ def resolve_bundle(model: str, block_size: int | None = None) -> Path:
         snapshot = downloaded_snapshot(model)
         if snapshot and (found := cache.find(KIND, _export_key(snapshot, block_size))):
             return found
-        from hloserve.models.hub import download_checkpoint
+        from hloserve.models.checkpoints.hub import download_checkpoint
 
         folder = download_checkpoint(model)
     key = _export_key(folder, block_size)
 
     def build(output: Path) -> None:
         logger.info("Exporting %s; later starts will reuse the result", model)
-        from hloserve.models.checkpoint_export import convert
+        from hloserve.models.exporting.checkpoint_export import convert
 
         convert(folder, output, block_size)
         if _export_key(folder, block_size) != key:
@@ -46,7 +46,7 @@ def _export_key(folder: Path, block_size: int) -> str:
     """Changes with the exporter's source, and with any write to a file that it reads."""
     digest = hashlib.sha256(f"{block_size}".encode())
     shared = [Path(contract.__file__).with_name(name) for name in ("contract.py", "reference.py")]
-    for source in [*sorted(Path(__file__).parent.glob("*.py")), *shared]:
+    for source in [*sorted(Path(__file__).parent.rglob("*.py")), *shared]:
         digest.update(source.read_bytes())
     try:
         for path in sorted(folder.iterdir()):

@@ -4,8 +4,8 @@ from typing import Any
 
 from jax import Array
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import Op
-from hloserve.hlo_tools.errors import HloserveError
 
 _DTYPES = {
     "f32": ("float32",),

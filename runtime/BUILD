@@ -1,6 +1,17 @@
-py_library(
+load("//bazel:layer.bzl", "layer")
+
+layer(
     name = "runtime",
-    srcs = glob(["**/*.py"]),
+    order = [
+        "engine",
+        "speculation",
+        "decoding",
+        "sampling",
+        "execution",
+        "kv",
+        "scheduling",
+        "requests",
+    ],
     visibility = [
         "//cli:__pkg__",
         "//serving:__pkg__",
@@ -10,4 +21,9 @@ py_library(
         "//hlo_tools",
         "//kernels",
     ],
+)
+
+exports_files(
+    ["BUILD"],
+    visibility = ["//tests:__pkg__"],
 )

@@ -1,6 +1,18 @@
-py_library(
+load("//bazel:layer.bzl", "layer")
+
+layer(
     name = "serving",
-    srcs = glob(["**/*.py"]),
+    order = [
+        "server",
+        "llm",
+        "job_builder",
+        "reply",
+        "grammar",
+        "prompt",
+        "dialects",
+        "text",
+        "limits",
+    ],
     visibility = [
         "//cli:__pkg__",
         "//tests:__pkg__",
@@ -10,4 +22,9 @@ py_library(
         "//models",
         "//runtime",
     ],
+)
+
+exports_files(
+    ["BUILD"],
+    visibility = ["//tests:__pkg__"],
 )

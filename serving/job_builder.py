@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from hloserve.hlo_tools.errors import HloserveError
-from hloserve.runtime.request import Constraint, Request
-from hloserve.runtime.sampling_params import SamplingParams
-from hloserve.serving.prompts import Chat, Prompt
-from hloserve.serving.reasoning import Thinking
-from hloserve.serving.reply_reader import Job, ReplyText
-from hloserve.serving.structured_outputs import StructuredOutputs
-from hloserve.serving.text_model import TextModel
-from hloserve.serving.tools import ToolUse, plan_tool_use
+from hloserve.common.errors import HloserveError
+from hloserve.runtime.requests.request import Constraint, Request
+from hloserve.runtime.requests.sampling_params import SamplingParams
+from hloserve.serving.dialects.reasoning import Thinking
+from hloserve.serving.grammar.structured_outputs import StructuredOutputs
+from hloserve.serving.prompt.prompts import Chat, Prompt
+from hloserve.serving.prompt.text_model import TextModel
+from hloserve.serving.prompt.tools import ToolUse, plan_tool_use
+from hloserve.serving.reply.reader import Job, ReplyText
 
 if TYPE_CHECKING:  # Jinja and llguidance are imported by the first request that needs them
-    from hloserve.serving.chat_template import ChatTemplate
-    from hloserve.serving.grammar import GrammarCompiler
+    from hloserve.serving.grammar.compiler import GrammarCompiler
+    from hloserve.serving.prompt.chat_template import ChatTemplate
 
 
 class JobBuilder:
@@ -94,7 +94,7 @@ class JobBuilder:
         return token_ids, thinking, tools
 
     def _compile_template(self, name: str) -> "ChatTemplate":
-        from hloserve.serving.chat_template import ChatTemplate
+        from hloserve.serving.prompt.chat_template import ChatTemplate
 
         if name not in self.model.templates:
             raise HloserveError(
@@ -116,7 +116,7 @@ class JobBuilder:
         asked = params.structured_outputs
         if asked is None and not (tools and tools.enforced):
             return None
-        from hloserve.serving.grammar import GrammarCompiler, reply_grammar
+        from hloserve.serving.grammar.compiler import GrammarCompiler, reply_grammar
 
         grammar = reply_grammar(
             None if asked is None else StructuredOutputs.of(asked), tools, thinking

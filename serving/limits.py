@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hloserve.hlo_tools.errors import HloserveError
+from hloserve.common.errors import HloserveError
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_BRACKETS = 2**19  # each may become an object, and parsing holds the GIL

@@ -11,20 +11,20 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
-from hloserve.hlo_tools.errors import HloserveError
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.models.resolve import resolve_bundle
-from hloserve.runtime.engine_options import EngineOptions
-from hloserve.runtime.sampling_params import SamplingParams
+from hloserve.runtime.engine.options import EngineOptions
+from hloserve.runtime.requests.sampling_params import SamplingParams
 from hloserve.serving.job_builder import JobBuilder
-from hloserve.serving.messages import Message
-from hloserve.serving.prompts import Chat, Prompt
-from hloserve.serving.reply_reader import Job
-from hloserve.serving.results import Choice, Result
-from hloserve.serving.stream import Observer, Stream
-from hloserve.serving.text_model import TextModel
-from hloserve.serving.tokenizer import Tokenizer
-from hloserve.serving.wakeups import Wakeups
+from hloserve.serving.prompt.messages import Message
+from hloserve.serving.prompt.prompts import Chat, Prompt
+from hloserve.serving.prompt.text_model import TextModel
+from hloserve.serving.reply.reader import Job
+from hloserve.serving.reply.results import Choice, Result
+from hloserve.serving.reply.stream import Observer, Stream
+from hloserve.serving.reply.wakeups import Wakeups
+from hloserve.serving.text.tokenizer import Tokenizer
 
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -54,9 +54,9 @@ class LLM:
         with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
             loading = pool.submit(TextModel.load, bundle, template)
             # JAX is imported only now, so that a bad option or model is reported at once.
-            from hloserve.runtime.draft_model import draft_bytes
-            from hloserve.runtime.engine import Engine
-            from hloserve.runtime.session import Session
+            from hloserve.runtime.engine.engine import Engine
+            from hloserve.runtime.execution.session import Session
+            from hloserve.runtime.speculation.draft_model import draft_bytes
 
             reserved = draft_bytes(draft) if draft else 0
             self.session = stack.enter_context(Session(bundle, session_options, reserved))

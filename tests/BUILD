@@ -4,7 +4,12 @@ py_library(
     name = "suite",
     testonly = True,
     srcs = glob(["**/*.py"]),
-    data = ["//kernels/cpu:BUILD"] + glob(
+    data = [
+        "//kernels/cpu:BUILD",
+        "//models:BUILD",
+        "//runtime:BUILD",
+        "//serving:BUILD",
+    ] + glob(
         ["**"],
         exclude = [
             "**/*.py",

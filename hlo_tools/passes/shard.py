@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir, reference
 from hloserve.hlo_tools.contract import OP_ATTRIBUTE, Mark, Op, Shard
 from hloserve.hlo_tools.entry import (
@@ -22,7 +23,6 @@ from hloserve.hlo_tools.entry import (
     parameters_by_value,
     write_parameters,
 )
-from hloserve.hlo_tools.errors import HloserveError
 from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
 from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
 from hloserve.hlo_tools.signature import TensorType

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.entry import read_signature
-from hloserve.hlo_tools.errors import HloserveError
 from hloserve.hlo_tools.passes.pipeline import Outcome
 from hloserve.hlo_tools.signature import TensorType
 

@@ -1,3 +1,5 @@
+load("//bazel:layer.bzl", "layer")
+
 # One library for each instruction set; library.py picks one at load.
 # CMakeLists.txt has the same flags.
 INSTRUCTION_SETS = {
@@ -52,9 +54,8 @@ AS_CMAKE = [
     for build, instructions in INSTRUCTION_SETS.items()
 ]
 
-py_library(
+layer(
     name = "cpu",
-    srcs = glob(["**/*.py"]),
     data = select({
         "@platforms//cpu:x86_64": ["_{}.so".format(build) for build in INSTRUCTION_SETS],
         "//conditions:default": ["_baseline.so"],

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 import xxhash
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import Op
-from hloserve.hlo_tools.errors import HloserveError
 
 BUILDS = ("baseline", "avx2", "avx512")
 

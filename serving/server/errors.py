@@ -8,8 +8,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from hloserve.hlo_tools.errors import HloserveError
-from hloserve.serving.server.schemas import describe_errors
+from hloserve.common.errors import HloserveError
+from hloserve.serving.server.bodies import describe_errors
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 

@@ -12,7 +12,7 @@ from typing import Self
 import uvicorn
 from starlette.types import ASGIApp
 
-from hloserve.hlo_tools.errors import HloserveError
+from hloserve.common.errors import HloserveError
 
 _KEEP_ALIVE_S = 120  # longer than clients and routers keep an idle connection, so they close first
 _FAREWELL_S = 2  # for aborted requests to send their last bytes

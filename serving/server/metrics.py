@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from hloserve.runtime.engine import Engine
-from hloserve.runtime.outputs import Output
-from hloserve.serving.stream import Observer
+from hloserve.runtime.engine.engine import Engine
+from hloserve.runtime.requests.outputs import Output
+from hloserve.serving.reply.stream import Observer
 
 # Each has its name, the field of `EngineStats`, and its help.
 _GAUGES = (

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from hloserve.hlo_tools.lazy import lazy_exports
+from hloserve.common.lazy import lazy_exports
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,24 +17,24 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from hloserve.hlo_tools.errors import HloserveError
-    from hloserve.runtime.sampling_params import SamplingParams
+    from hloserve.common.errors import HloserveError
+    from hloserve.runtime.requests.sampling_params import SamplingParams
+    from hloserve.serving.grammar.structured_outputs import StructuredOutputs
     from hloserve.serving.llm import LLM
-    from hloserve.serving.prompts import Chat
-    from hloserve.serving.results import Choice, Result
-    from hloserve.serving.stream import Stream
-    from hloserve.serving.structured_outputs import StructuredOutputs
+    from hloserve.serving.prompt.prompts import Chat
+    from hloserve.serving.reply.results import Choice, Result
+    from hloserve.serving.reply.stream import Stream
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
             "LLM": ".serving.llm",
-            "Chat": ".serving.prompts",
-            "Choice": ".serving.results",
-            "HloserveError": ".hlo_tools.errors",
-            "Result": ".serving.results",
-            "SamplingParams": ".runtime.sampling_params",
-            "Stream": ".serving.stream",
-            "StructuredOutputs": ".serving.structured_outputs",
+            "Chat": ".serving.prompt.prompts",
+            "Choice": ".serving.reply.results",
+            "HloserveError": ".common.errors",
+            "Result": ".serving.reply.results",
+            "SamplingParams": ".runtime.requests.sampling_params",
+            "Stream": ".serving.reply.stream",
+            "StructuredOutputs": ".serving.grammar.structured_outputs",
         },
     )

@@ -7,7 +7,7 @@ from hloserve.cli.arguments import expand_flagfiles
 from hloserve.cli.commands import COMMANDS, parse_flags
 from hloserve.cli.flags import ENGINE, SAMPLING, SESSION, TRANSFER
 from hloserve.hlo_tools.options import SessionOptions
-from hloserve.runtime.engine_options import EngineOptions
+from hloserve.runtime.engine.options import EngineOptions
 
 CLEAN = (
     "--model=my model\n--max_tokens=5\n--prompt=--raw # not a comment\n--noenable_prefix_caching\n"

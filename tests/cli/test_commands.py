@@ -6,7 +6,7 @@ import pytest
 
 from hloserve import LLM, Chat, HloserveError, SamplingParams
 from hloserve.cli.bench_command import Run
-from hloserve.hlo_tools.cache import ArtifactCache
+from hloserve.common.cache import ArtifactCache
 
 FLAGS = ["--max_tokens=12", "--seed=3", "--ignore_eos", "--num_blocks=64"]
 PARAMS = SamplingParams(max_tokens=12, seed=3, ignore_eos=True)

@@ -13,9 +13,9 @@ from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.passes.pipeline import Pass, run_pipeline
 from hloserve.hlo_tools.signature import Parameter, TensorType
 from hloserve.kernels.cpu.library import Codec, load_library
-from hloserve.kernels.cpu.pack import set_codecs
+from hloserve.kernels.cpu.passes.pack import set_codecs
 from hloserve.kernels.pipeline import build_pipeline
-from hloserve.runtime import pjrt
+from hloserve.runtime.execution import pjrt
 
 POOL = 3  # attention's donated operand
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hloserve.hlo_tools.options import SessionOptions
-from hloserve.runtime.batch import BatchRow
+from hloserve.runtime.execution.batch import BatchRow
 
 OPTIONS = SessionOptions(max_num_batched_tokens=64, max_num_seqs=1, num_blocks=32)
 

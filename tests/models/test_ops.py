@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hloserve.hlo_tools.errors import HloserveError
+from hloserve.common.errors import HloserveError
 from hloserve.models import Batch, ops
 
 T, R, P, BLOCK, NUM_BLOCKS, HEADS, KV_HEADS, DIM = 70, 5, 20, 16, 101, 6, 2, 10

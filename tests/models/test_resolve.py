@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from hloserve.hlo_tools.cache import ArtifactCache
-from hloserve.hlo_tools.errors import HloserveError
-from hloserve.models import checkpoint_export, resolve
+from hloserve.common.cache import ArtifactCache
+from hloserve.common.errors import HloserveError
+from hloserve.models import resolve
+from hloserve.models.exporting import checkpoint_export
 from hloserve.models.resolve import resolve_bundle
 from tests.checkpoints import write_checkpoint
 

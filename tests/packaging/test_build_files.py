@@ -58,7 +58,7 @@ def test_every_imported_package_is_a_dependency():
     declared = {name_of(line) for line in DEPENDENCIES} | {"pydantic-core"}  # pydantic pins it
     providers = packages_distributions()
     layers = Path(contract.__file__).parents[1]
-    for layer in ("cli", "hlo_tools", "kernels", "models", "runtime", "serving"):
+    for layer in ("cli", "common", "hlo_tools", "kernels", "models", "runtime", "serving"):
         for path in (layers / layer).rglob("*.py"):
             for module in imported_packages(path) - {"hloserve", *sys.stdlib_module_names}:
                 assert declared & set(map(canonicalize_name, providers[module])), (path, module)
@@ -96,3 +96,12 @@ def test_bazel_and_cmake_give_the_compiler_the_same_flags():
     builds = re.findall(r"add_kernels\((\w+) (-[^)]+)\)", cmake)
     assert {build: flags.split() for build, flags in builds} == bazel["INSTRUCTION_SETS"]
     assert re.search(r"PRIVATE (-[^$]+)\$\{ARGN\}", cmake)[1].split() == bazel["FLAGS"]
+
+
+@pytest.mark.parametrize("layer", ["models", "runtime", "serving"])
+def test_bazel_and_import_linter_give_a_layer_the_same_order(layer):
+    nodes = ast.walk(ast.parse((ROOT / layer / "BUILD").read_text()))
+    (order,) = (node.value for node in nodes if getattr(node, "arg", None) == "order")
+    contracts = PYPROJECT["tool"]["importlinter"]["contracts"]
+    (inside,) = (each for each in contracts if each.get("containers") == [f"hloserve.{layer}"])
+    assert ast.literal_eval(order) == inside["layers"]

@@ -4,8 +4,8 @@ import contextlib
 import socket
 import threading
 
-from hloserve.runtime.lease import Lease, Signer
-from hloserve.runtime.transfer import parse_address
+from hloserve.runtime.kv.lease import Lease, Signer
+from hloserve.runtime.kv.transfer import parse_address
 
 
 class Relay:

@@ -2,7 +2,7 @@ import pytest
 
 from hloserve import LLM
 from hloserve.models.resolve import resolve_bundle
-from hloserve.serving.tokenizer import Tokenizer
+from hloserve.serving.text.tokenizer import Tokenizer
 from tests.serving.scripted import write_scripted_checkpoint
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import hloserve
 from hloserve.serving.server.app import AppOptions, create_app
-from hloserve.serving.server.schemas import ChatRequest, CompletionRequest
+from hloserve.serving.server.openai.schemas import ChatRequest, CompletionRequest
 from tests.serving.processes import KEY, Endpoint, Server, free_port, wait_until
 from tests.serving.server.calls import USES_COMPLETIONS, complete
 from tests.serving.splits import QUICK

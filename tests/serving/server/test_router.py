@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hloserve.models.layout import DEFAULT_BLOCK_SIZE
+from hloserve.models.checkpoints.layout import DEFAULT_BLOCK_SIZE
 from tests.serving.processes import HLOSERVE, KEY, Endpoint, Process, Server, free_port
 from tests.serving.scripted import CALL
 from tests.serving.server.calls import USES_COMPLETIONS, chat, complete, deltas

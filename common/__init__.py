@@ -1,0 +1,1 @@
+"""What every layer needs: errors, files, the cache and facts about the machine."""

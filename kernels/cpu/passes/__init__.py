@@ -1,0 +1,1 @@
+"""The passes that lower a program to the CPU kernels."""

@@ -1,0 +1,204 @@
+"""Chooses how matrices are stored, gathers all weights in one parameter, and binds the calls."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools import mlir
+from hloserve.hlo_tools.contract import Op
+from hloserve.hlo_tools.entry import parameters_by_value, write_parameters
+from hloserve.hlo_tools.mlir import Value, ir, stablehlo
+from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
+from hloserve.hlo_tools.signature import Parameter, TensorType
+from hloserve.kernels.cpu.library import Codec, Library
+from hloserve.kernels.cpu.memory import huge_page_bytes
+from hloserve.kernels.cpu.passes import recipes
+from hloserve.kernels.cpu.passes.calls import ACTIVATIONS, Call, as_call, calls
+from hloserve.kernels.cpu.passes.recipes import Matrix, Tracer
+
+PACKED_WEIGHTS = "hloserve.packed_weights"
+_VECTORS, _MATRICES = ("norm", "q_norm", "k_norm", "bias"), ("matrix", "experts")
+_LINE = 64
+
+
+def compress_weights(module: mlir.Module) -> Outcome:
+    """Stores bf16 matrices in about 12 bits a weight, exactly."""
+
+    def choose(recipe: Matrix) -> Codec | None:
+        return Codec.LOSSLESS if recipes.dtype_of(recipe) == "bf16" else None
+
+    return set_codecs(module, choose)
+
+
+def quantize_weights(module: mlir.Module, quantization: str) -> Outcome:
+    # A router is tiny, and a small error in it picks another expert.
+    routers = [mlir.producer(call.operands[1]) for call in calls(module, Op.EXPERTS)]
+    whole = [
+        call.settings["matrix"]
+        for call in map(as_call, routers)
+        if call and "matrix" in call.settings
+    ]
+    # In 4 bits, the embedding and the head would add a quarter to the whole model's error.
+    ends = [*calls(module, Op.EMBEDDING), *list(calls(module, Op.LINEAR))[-1:]]
+    tables = [call.settings["matrix"] for call in ends]
+
+    def choose(recipe: Matrix) -> Codec | None:
+        if recipe in whole:
+            return None
+        return Codec.INT8 if recipe in tables else Codec[quantization.upper()]
+
+    outcome = set_codecs(module, choose)
+    if not outcome.changes:
+        raise HloserveError(
+            f"quantization is {quantization}, but no matmul of this program has a kernel; "
+            "`hloserve inspect` says why"
+        )
+    return outcome
+
+
+def set_codecs(module: mlir.Module, choose: Callable[[Matrix], Codec | None]) -> Outcome:
+    outcome = Outcome()
+    for call in calls(module):
+        for name in _MATRICES:
+            if (recipe := call.settings.get(name)) and (codec := choose(recipe)):
+                call.update(**{name: recipe | {"codec": codec}})
+                outcome.changes[f"weights stored as {codec.name.lower()}"] += 1
+    return outcome
+
+
+class _Layout:
+    """The entries of the packed buffer. Equal recipes, such as a tied head's, share one."""
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self.entries: list[Matrix] = []
+        self._indices: dict[str, int] = {}
+
+    def add(self, group: Sequence[Matrix]) -> int:
+        """Returns the index of the first; the others follow it."""
+        key = json.dumps(group, sort_keys=True)
+        if key not in self._indices:
+            self._indices[key] = len(self.entries)
+            self.entries += group
+        return self._indices[key]
+
+    @property
+    def capacity(self) -> int:
+        """Enough for any values. What compression saves is never touched, and so costs nothing."""
+        bounds = (self._library.call("packed_bound", *self._form(entry)) for entry in self.entries)
+        return self._directory_bytes + sum(bounds)
+
+    def fill(self, fetch: Fetch, threads: int) -> np.ndarray:
+        buffer = huge_page_bytes(self.capacity)
+        directory, offset = [len(self.entries)], self._directory_bytes
+        for entry in self.entries:
+            codec, outputs, inputs = self._form(entry)
+            dtype = "f32" if codec == Codec.VECTOR else recipes.dtype_of(entry)
+            values = recipes.make(entry, fetch, self._library.lanes, dtype)
+            directory.append(offset)
+            form = (Codec[dtype.upper()], outputs, inputs, codec)
+            offset += self._library.call("pack", values, *form, threads, buffer[offset:])
+        directory.append(offset)
+        buffer[: 8 * len(directory)].view(np.int64)[:] = directory
+        return buffer[:offset]
+
+    @property
+    def _directory_bytes(self) -> int:
+        return (8 * (len(self.entries) + 1) // _LINE + 1) * _LINE
+
+    def _form(self, entry: Matrix) -> tuple[int, int, int]:
+        *outputs, inputs = recipes.shape_of(entry, self._library.lanes)
+        codec = entry.get("codec", Codec[recipes.dtype_of(entry).upper()])
+        return (codec, outputs[0], inputs) if outputs else (Codec.VECTOR, 1, inputs)
+
+
+def pack_weights(module: mlir.Module, library: Library, threads: int) -> Outcome:
+    outcome, layout = Outcome(), _Layout(library)
+    bound = [(call, _bind(call, layout) | {"threads": threads}) for call in calls(module)]
+    if not bound:
+        return outcome
+    linears = [attributes for call, attributes in bound if call.kernel is Op.LINEAR]
+    for attributes, following in zip(linears, linears[1:] + linears[:1], strict=True):
+        attributes["next"] = following["matrix"]  # idle threads read it ahead
+    entry, parameters = mlir.function(module), parameters_by_value(module)
+    weights = Tracer(module).weights
+    type = TensorType("ui8", (layout.capacity,))
+    packed = entry.entry_block.add_argument(mlir.to_ir(type), ir.Location.unknown())
+    for call, attributes in bound:
+        if not linears or attributes is not linears[-1]:  # a prompt's tokens skip the head
+            outcome.flops_per_token += _flops_per_token(call)
+        _emit_ffi(call, library.target(call.kernel), packed, attributes)
+
+    kept: list[Parameter] = []
+    for value, parameter in reversed(parameters.items()):
+        if value in weights and not mlir.users(value):
+            entry.entry_block.erase_argument(parameter.index)
+            outcome.changes["weight parameters packed into one"] += 1
+        else:
+            kept.insert(0, parameter)
+    write_parameters(module, (*kept, Parameter(len(kept), PACKED_WEIGHTS, type)))
+    outcome.changes[f"calls bound to the {library.build} kernels"] = len(bound)
+    outcome.weights[PACKED_WEIGHTS] = lambda fetch, _: layout.fill(fetch, threads)
+    return outcome
+
+
+def _bind(call: Call, layout: _Layout) -> dict[str, Any]:
+    """The call's FFI attributes, with each recipe turned into an index."""
+    attributes: dict[str, Any] = {"label": str(call.kernel)}
+    for name, value in call.settings.items():
+        if name == "activation":
+            value = ACTIVATIONS[value]
+        elif name == "experts":
+            value = layout.add(list(_each_expert(value)))
+        elif name in (*_VECTORS, *_MATRICES):
+            value = -1 if value is None else layout.add([value])
+        attributes[name] = value
+    if call.kernel is Op.LINEAR:
+        attributes["label"] += " {}x{}".format(*recipes.shape_of(call.settings["matrix"], 1))
+    return attributes
+
+
+def _flops_per_token(call: Call) -> int:
+    if call.kernel is Op.EXPERTS:
+        one_expert = sum(math.prod(part["shape"][1:]) for part in call.settings["experts"]["parts"])
+        return 2 * one_expert * call.settings["top_k"]
+    if call.kernel is Op.LINEAR:
+        return 2 * math.prod(recipes.shape_of(call.settings["matrix"], 1))
+    return 0
+
+
+def _each_expert(stacked: Matrix) -> Iterator[Matrix]:
+    for index in range(stacked["parts"][0]["shape"][0]):
+        gate, up, down = (recipes.one_of(part, index) for part in stacked["parts"])
+        yield stacked | recipes.matrix([gate, up], gated=True)
+        yield stacked | recipes.matrix([down])
+
+
+def _emit_ffi(call: Call, target: str, packed: Value, attributes: dict[str, Any]) -> None:
+    def row_major(values: Sequence[Value]) -> Any:
+        orders = (np.arange(len(value.type.shape))[::-1].copy() for value in values)
+        return ir.ArrayAttr.get(
+            [ir.DenseElementsAttr.get(o, type=ir.IndexType.get()) for o in orders]
+        )
+
+    operands, aliases = [packed, *call.op.operands], []
+    if call.kernel is Op.PAGED_ATTENTION:
+        aliases.append(stablehlo.OutputOperandAlias.get([1], 5, []))
+    with ir.InsertionPoint(call.op):
+        bound = stablehlo.CustomCallOp(
+            [result.type for result in call.op.results],
+            operands,
+            target,
+            api_version=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 4),
+            backend_config=ir.DictAttr.get(
+                {k: mlir.to_attribute(v) for k, v in attributes.items()}
+            ),
+            operand_layouts=row_major(operands),
+            result_layouts=row_major(list(call.op.results)),
+            output_operand_aliases=ir.ArrayAttr.get(aliases),
+        )
+    mlir.replace(call.op, bound.results)

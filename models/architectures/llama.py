@@ -1,0 +1,24 @@
+"""Llama 2 and 3, and models of their shape such as SmolLM2."""
+
+from hloserve.models.layers.attention import Attention
+from hloserve.models.layers.config import DecoderConfig, Size
+from hloserve.models.layers.decoder import Architecture, Decoder, Layer
+from hloserve.models.layers.feed_forward import MLP
+
+
+class LlamaConfig(DecoderConfig):
+    max_position_embeddings: Size = 2048
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+
+def build(config: LlamaConfig) -> Decoder:
+    def layer() -> Layer:
+        bias = config.attention_bias
+        attention = Attention(config, qkv_bias=bias, output_bias=bias)
+        return Layer(config, attention, MLP(config, bias=config.mlp_bias))
+
+    return Decoder(config, [layer() for _ in range(config.num_hidden_layers)])
+
+
+ARCHITECTURE = Architecture({"llama": "LlamaForCausalLM"}, LlamaConfig, build)

@@ -1,0 +1,139 @@
+"""Finds each weight of the decoder in a checkpoint's safetensors files."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from hloserve.common.errors import HloserveError
+from hloserve.common.text_files import read_json
+from hloserve.models.checkpoints.layout import INDEX_FILE, SINGLE_FILE
+from hloserve.models.checkpoints.tensors import FLOAT_DTYPES, Span, StoredTensor, read_tensors
+
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+
+logger = logging.getLogger(__name__)
+
+
+def shard_names(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise HloserveError(f"{index} has no weight_map; download it again")
+    for name in weight_map.values():
+        if not isinstance(name, str) or not re.fullmatch(r"[^/\\\0]+\.safetensors", name):
+            raise HloserveError(
+                f"{index} names the shard {name!r}; it must be a .safetensors file in that folder"
+            )
+    return sorted(set(weight_map.values()))
+
+
+def no_weights_error(model: str, file_names: list[str]) -> HloserveError:
+    """Says why a checkpoint with these files has no weights to load."""
+    by_suffix = {Path(name).suffix: name for name in file_names if name != "training_args.bin"}
+    if name := by_suffix.get(".safetensors"):
+        return HloserveError(
+            f"{model} has {name} but neither {SINGLE_FILE} nor {INDEX_FILE}; download the index, "
+            "or merge an adapter into its base model"
+        )
+    if name := by_suffix.get(".bin") or by_suffix.get(".pth") or by_suffix.get(".pt"):
+        return HloserveError(
+            f"{model} has only pickled weights ({name}), which can run code when loaded; convert "
+            "them to safetensors with transformers' save_pretrained"
+        )
+    return HloserveError(f"{model} has no {SINGLE_FILE} or {INDEX_FILE}; download the weights")
+
+
+class Checkpoint:
+    """A folder's tensors, named without the `model.` that most checkpoints put in front."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tensors: dict[str, StoredTensor] = {}
+        for path in self._weight_files():
+            for name, tensor in read_tensors(path).items():
+                if self._tensors.setdefault(name.removeprefix("model."), tensor) is not tensor:
+                    raise HloserveError(f"{folder} holds {name} twice; download its shards again")
+
+    def tie_head(self) -> bool:
+        """Drops the saved head, unless it differs from the embedding: transformers then uses it."""
+        if HEAD not in self._tensors:
+            return True
+        head = self._tensors[HEAD]
+        table = self._tensors.setdefault(EMBEDDING, head)
+        is_same = (table.dtype, table.shape) == (head.dtype, head.shape) and all(
+            left == right for left, right in zip(table.pieces(), head.pieces(), strict=True)
+        )
+        if is_same:
+            del self._tensors[HEAD]
+        else:
+            logger.warning("tie_word_embeddings is set, but %s differs, and is used", HEAD)
+        return is_same
+
+    def take(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, StoredTensor]:
+        """Returns the tensors of these names and shapes, and warns of any left over."""
+        unused = set(self._tensors)
+        taken = {
+            name: (self._stacked if len(shape) == 3 else self._single)(name, shape, unused)
+            for name, shape in shapes.items()
+        }
+        if names := sorted(name for name in unused if not name.endswith("rotary_emb.inv_freq")):
+            logger.warning(
+                "config.json has no place for %d tensors of %s, such as %s; they are left out",
+                *(len(names), self._folder, names[0]),
+            )
+        return taken
+
+    def _weight_files(self) -> list[Path]:
+        folder = self._folder
+        if (folder / SINGLE_FILE).exists():
+            return [folder / SINGLE_FILE]
+        if not (folder / INDEX_FILE).exists():
+            raise no_weights_error(str(folder), sorted(path.name for path in folder.iterdir()))
+        names = shard_names(folder / INDEX_FILE)
+        if missing := [name for name in names if not (folder / name).is_file()]:
+            raise HloserveError(
+                f"{folder} lacks {len(missing)} of its {len(names)} shards, starting with "
+                f"{missing[0]}; finish the download"
+            )
+        return [folder / name for name in names]
+
+    def _single(self, name: str, shape: tuple[int, ...], unused: set[str]) -> StoredTensor:
+        if name not in self._tensors:
+            raise HloserveError(
+                f"{self._folder} has no tensor {name}, which its config.json calls for; check "
+                "that both come from the same model"
+            )
+        tensor = self._tensors[name]
+        if tensor.dtype not in FLOAT_DTYPES:
+            raise HloserveError(
+                f"{name} in {self._folder} is {tensor.dtype}, so it may be already quantised; use "
+                "a bf16, f16 or f32 checkpoint, with --quantization to make it small"
+            )
+        if tensor.shape != shape:
+            raise HloserveError(
+                f"{name} in {self._folder} has shape {list(tensor.shape)}, but its config.json "
+                f"calls for {list(shape)}; check that both come from the same model"
+            )
+        unused.discard(name)
+        return tensor
+
+    def _stacked(self, name: str, shape: tuple[int, ...], unused: set[str]) -> StoredTensor:
+        """Joins the experts' matrices, which are saved one by one or with gate and up fused."""
+        prefix, projection = name.rsplit(".", 1)
+        count, rows, columns = shape
+        if name in self._tensors:
+            return self._single(name, shape, unused)
+        if f"{prefix}.gate_up_proj" in self._tensors and projection != "down_proj":
+            fused = self._single(f"{prefix}.gate_up_proj", (count, 2 * rows, columns), unused)
+            whole, size = fused.spans[0], fused.size_bytes // (2 * count)
+            halves = range(projection == "up_proj", 2 * count, 2)
+            spans = tuple(Span(whole.path, whole.start + half * size, size) for half in halves)
+            return replace(fused, shape=shape, spans=spans)
+        parts = [
+            self._single(f"{prefix}.{expert}.{projection}.weight", (rows, columns), unused)
+            for expert in range(count)
+        ]
+        if len({part.dtype for part in parts}) > 1:
+            raise HloserveError(f"{prefix} in {self._folder} mixes dtypes; save it in one dtype")
+        return StoredTensor(parts[0].dtype, shape, tuple(part.spans[0] for part in parts))

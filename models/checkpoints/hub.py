@@ -1,0 +1,63 @@
+"""Downloads from the Hugging Face hub only what an export needs."""
+
+import glob
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import HfApi, errors, snapshot_download
+
+from hloserve.common.errors import HloserveError
+from hloserve.models.architectures import read_config
+from hloserve.models.checkpoints.checkpoint import no_weights_error, shard_names
+from hloserve.models.checkpoints.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, TEXT_FILES
+
+
+def download_text_files(repo_id: str) -> Path:
+    return _download(repo_id, TEXT_FILES)
+
+
+def download_checkpoint(repo_id: str) -> Path:
+    """Returns the snapshot's folder. With no network, one downloaded earlier serves."""
+    folder = download_text_files(repo_id)
+    if not (folder / CONFIG_FILE).exists():
+        raise HloserveError(
+            f"{repo_id} has no {CONFIG_FILE}; if it is GGUF or an adapter, use the safetensors "
+            "checkpoint that it was made from"
+        )
+    read_config(folder / CONFIG_FILE)  # refuse now, rather than after gigabytes
+    is_sharded = (folder / INDEX_FILE).exists()
+    folder = _download(repo_id, shard_names(folder / INDEX_FILE) if is_sharded else [SINGLE_FILE])
+    if not is_sharded and not (folder / SINGLE_FILE).exists():
+        with _explained(repo_id):
+            names = HfApi().list_repo_files(repo_id)
+        raise no_weights_error(repo_id, names)
+    return folder
+
+
+def _download(repo_id: str, names: Sequence[str]) -> Path:
+    with _explained(repo_id):
+        patterns = [glob.escape(name) for name in names]
+        return Path(snapshot_download(repo_id, allow_patterns=patterns)).resolve()
+
+
+@contextmanager
+def _explained(repo_id: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise HloserveError(
+            f"{repo_id} is gated; accept its terms at https://huggingface.co/{repo_id}, then run "
+            "`hf auth login` or set HF_TOKEN"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise HloserveError(
+            f"the model {repo_id} is neither a folder nor on the Hugging Face hub; check the "
+            "spelling, or run `hf auth login` if it is private"
+        ) from error
+    except Exception as error:  # the client passes on the errors of its several transports
+        cause = str(error).strip().partition("\n")[0]
+        raise HloserveError(
+            f"the model {repo_id} is not a folder, and downloading it failed ({cause}); check "
+            "the spelling, the network and HF_HUB_OFFLINE"
+        ) from error

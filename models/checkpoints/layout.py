@@ -1,0 +1,39 @@
+"""The files of checkpoints and bundles, and the choice of block size."""
+
+from pathlib import Path
+
+from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE, PROGRAM_FILES
+
+CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+TOKENIZER_FILE = "tokenizer.json"
+TOKENIZER_FILES = (
+    TOKENIZER_FILE,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+TEXT_FILES = (CONFIG_FILE, GENERATION_FILE, INDEX_FILE, *TOKENIZER_FILES)
+
+DEFAULT_BLOCK_SIZE = 32
+MAX_BLOCK_SIZE = 1024
+
+
+def is_bundle(folder: Path) -> bool:
+    return any((folder / name).exists() for name in PROGRAM_FILES)
+
+
+def checked_block_size(block_size: int | None) -> int:
+    if block_size is None:
+        return DEFAULT_BLOCK_SIZE
+    allowed = range(BLOCK_SIZE_MULTIPLE, MAX_BLOCK_SIZE + 1, BLOCK_SIZE_MULTIPLE)
+    if type(block_size) is not int or block_size not in allowed:
+        raise HloserveError(
+            f"block_size is {block_size!r}; it must be a multiple of {BLOCK_SIZE_MULTIPLE}, at "
+            f"most {MAX_BLOCK_SIZE}, such as {DEFAULT_BLOCK_SIZE}"
+        )
+    return block_size

@@ -1,0 +1,1 @@
+"""Traces a step, and writes its bundle."""

@@ -1,0 +1,44 @@
+"""Turns a Hugging Face checkpoint into a bundle."""
+
+from pathlib import Path
+
+from hloserve.common.errors import HloserveError
+from hloserve.models.architectures import build_model, read_config
+from hloserve.models.checkpoints.checkpoint import Checkpoint
+from hloserve.models.checkpoints.hub import download_checkpoint
+from hloserve.models.checkpoints.layout import CONFIG_FILE, checked_block_size, is_bundle
+from hloserve.models.checkpoints.locate import local_folder, require_config
+from hloserve.models.exporting.bundle import read_text_files, staged, write_bundle
+from hloserve.models.exporting.program import trace_program
+from hloserve.models.exporting.weight_tree import WeightTree
+
+
+def export_checkpoint(model: str, output: Path, block_size: int | None = None) -> None:
+    """Writes the bundle of a hub id or checkpoint folder to `output`, whole or not at all."""
+    block_size = checked_block_size(block_size)
+    with staged(Path(output)) as folder:
+        source = local_folder(model) or download_checkpoint(model)
+        if is_bundle(source):
+            raise HloserveError(f"{model} is already a bundle; serve it, or copy the folder")
+        convert(source, folder, block_size)
+
+
+def convert(source: Path, folder: Path, block_size: int) -> None:
+    """Fills an empty `folder`. Weights keep their bits, and pass through a small buffer."""
+    require_config(source)
+    config = read_config(source / CONFIG_FILE)
+    checkpoint = Checkpoint(source)
+    texts = read_text_files(source)
+    if config.tie_word_embeddings and not checkpoint.tie_head():
+        config = config.model_copy(update={"tie_word_embeddings": False})
+    model = build_model(config)
+    tree = WeightTree(model)
+    tensors = checkpoint.take({name: leaf.shape for name, leaf in tree.leaves.items()})
+    program = trace_program(
+        lambda weights, batch, pools: tree.with_leaves(weights)(batch, pools),
+        tensors,
+        model.kv_shapes,
+        block_size,
+        config.max_model_len,
+    )
+    write_bundle(folder, program, tensors, texts)

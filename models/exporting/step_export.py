@@ -1,0 +1,91 @@
+"""Turns your own step function and weights into a bundle."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from hloserve.common.errors import HloserveError
+from hloserve.models.batch import Batch
+from hloserve.models.checkpoints.hub import download_text_files
+from hloserve.models.checkpoints.layout import checked_block_size
+from hloserve.models.checkpoints.locate import local_folder
+from hloserve.models.checkpoints.tensors import DTYPES, PIECE_BYTES
+from hloserve.models.exporting.bundle import read_text_files, staged, write_bundle
+from hloserve.models.exporting.program import Step, trace_program
+from hloserve.models.exporting.weight_tree import WeightTree
+
+_STORED_AS = {name: stored for stored, name in DTYPES.items()}
+
+
+def export(
+    step: Step,
+    weights: Any,
+    output: str | Path,
+    *,
+    kv_shapes: Sequence[tuple[int, int]],
+    max_model_len: int,
+    tokenizer: str | Path,
+    block_size: int | None = None,
+) -> None:
+    """Writes a bundle to the folder `output`, whole or not at all.
+
+    Args:
+        step: `step(weights, batch, pools)` returns `(logits[L, vocab], pools)`.
+        weights: Any tree of arrays, such as a dictionary or a Flax NNX module.
+        output: A new or empty folder, or an earlier export, which is replaced.
+        kv_shapes: `(kv_heads, head_dim)` for each pool; usually there is one a layer.
+        max_model_len: The longest context that the model supports.
+        tokenizer: A folder or hub id, for the tokenizer, chat template and EOS ids.
+        block_size: The tokens in a KV block.
+    """
+    block_size = checked_block_size(block_size)
+    if not _is_size(max_model_len):
+        raise HloserveError(f"max_model_len is {max_model_len!r}; give a number of tokens")
+    if not kv_shapes or not all(
+        np.shape(kv) == (2,) and all(map(_is_size, kv)) for kv in kv_shapes
+    ):
+        raise HloserveError(f"kv_shapes is {kv_shapes!r}; give [(kv_heads, head_dim)] * num_layers")
+    tree = WeightTree(weights)
+    tensors = {name: _as_tensor(name, leaf) for name, leaf in tree.leaves.items()}
+    with staged(Path(output)) as folder:
+        texts = read_text_files(local_folder(tokenizer) or download_text_files(str(tokenizer)))
+        program = trace_program(
+            lambda leaves, batch, pools: step(tree.with_leaves(leaves), batch, pools),
+            tensors,
+            kv_shapes,
+            block_size,
+            max_model_len,
+        )
+        write_bundle(folder, program, tensors, texts)
+
+
+@dataclass(frozen=True)
+class _ArrayTensor:
+    array: jax.Array | np.ndarray
+    dtype: str
+    shape: tuple[int, ...]
+    size_bytes: int
+
+    def pieces(self) -> Iterator[bytes]:
+        data = np.ascontiguousarray(self.array).reshape(-1).view(np.uint8)
+        for start in range(0, len(data), PIECE_BYTES):
+            yield data[start : start + PIECE_BYTES].tobytes()
+
+
+def _as_tensor(name: str, leaf: Any) -> _ArrayTensor:
+    if not isinstance(leaf, jax.Array | np.ndarray) or str(leaf.dtype) not in _STORED_AS:
+        raise HloserveError(
+            f"the weight {name} is {getattr(leaf, 'dtype', type(leaf).__name__)}; make it an array "
+            f"of {', '.join(_STORED_AS)}, or keep it out of the weights"
+        )
+    if name.rpartition(".")[2] in Batch._fields:
+        raise HloserveError(f"the weight {name} is named like a field of the batch; rename it")
+    return _ArrayTensor(leaf, _STORED_AS[str(leaf.dtype)], leaf.shape, leaf.nbytes)
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and 0 < int(value) < 2**31

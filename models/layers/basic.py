@@ -1,0 +1,43 @@
+"""Layers with one weight.
+
+Attributes are named as in Hugging Face checkpoints, so a weight's path is its name there. Weights
+start as bare shapes: an export traces the model and never loads it.
+"""
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from hloserve.hlo_tools.contract import Shard
+from hloserve.models import ops
+from hloserve.models.flax_nnx import nnx
+
+
+def weight(*shape: int) -> nnx.Param:
+    return nnx.Param(ShapeDtypeStruct(shape, jnp.float32))
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, shard: Shard, has_bias: bool = False) -> None:
+        self.weight = weight(outputs, inputs)
+        self.bias = weight(outputs) if has_bias else None
+        self.shard = shard
+
+    def __call__(self, x: Array) -> Array:
+        bias = None if self.bias is None else self.bias.get_value()
+        return ops.linear(x, self.weight.get_value(), bias, shard=self.shard)
+
+
+class Embedding(Linear):
+    """A table of tokens. Called as a linear, it is the tied head."""
+
+    def lookup(self, ids: Array) -> Array:
+        return ops.embedding(self.weight.get_value(), ids, shard=self.shard)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, size: int, epsilon: float) -> None:
+        self.weight = weight(size)
+        self.epsilon = epsilon
+
+    def __call__(self, x: Array) -> Array:
+        return ops.rms_norm(x, self.weight.get_value(), epsilon=self.epsilon)

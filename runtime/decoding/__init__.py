@@ -1,0 +1,1 @@
+"""Requests in progress, and how a step advances them."""

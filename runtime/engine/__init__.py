@@ -1,0 +1,1 @@
+"""The loop that joins the scheduler, the session and the sampler."""

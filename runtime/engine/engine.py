@@ -1,0 +1,190 @@
+"""The engine: requests in from any thread, outputs out from its own."""
+
+import atexit
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+from hloserve.runtime.decoding.state import ChoiceGroup
+from hloserve.runtime.engine.core import EngineCore
+from hloserve.runtime.engine.options import EngineOptions
+from hloserve.runtime.engine.overlap import OverlappedCore
+from hloserve.runtime.requests.outputs import EngineStats, Output, join_outputs
+from hloserve.runtime.requests.request import Request, check_request
+from hloserve.runtime.sampling.device_sampler import DeviceSampler, default_sampler
+from hloserve.runtime.sampling.sampler import Sampler
+from hloserve.runtime.scheduling.prefix_cache import root_hash
+from hloserve.runtime.speculation.prompt_lookup import PromptLookup
+from hloserve.runtime.speculation.speculator import Speculator
+
+if TYPE_CHECKING:
+    from hloserve.runtime.execution.session import Session
+
+logger = logging.getLogger(__name__)
+OnOutput = Callable[[Output], None]
+
+
+@dataclass(frozen=True)
+class RequestHandle:
+    abort: Callable[[], None]  # safe from any thread, and after the request has ended
+
+
+class Engine:
+    """Batches requests over a session, which it uses alone until `close` but does not own."""
+
+    def __init__(
+        self,
+        session: "Session",
+        options: EngineOptions | None = None,
+        sampler: Sampler | None = None,
+    ) -> None:
+        self.config, self.options = session.config, options or EngineOptions()
+        self.options.check_role(self.config.role)
+        self.failure: BaseException | None = None  # what killed the loop
+        self._kv_cache = session.kv_cache
+        self._pool_tokens = self.config.num_blocks * self.config.block_size
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # no group enters the inbox once `_stopped` is set
+        self._stopped = False
+        self._num_submitted = 0  # choices
+        sampler = sampler or default_sampler(session)
+        self._speculator = _make_speculator(session, self.options)
+        core = EngineCore
+        if isinstance(sampler, DeviceSampler) and not self._speculator:  # drafts need every token
+            session.compile_feeding()
+            core = OverlappedCore
+        self._core = core(session, self.options, sampler, self._speculator, self._inbox.put)
+        self._thread = threading.Thread(target=self._run, name="hloserve-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # the interpreter must not exit in the middle of a step
+
+    def check(self, request: Request) -> None:
+        """Raises `HloserveError` if `submit` would."""
+        check_request(request, self.config.vocab_size, self.config.max_model_len, self._pool_tokens)
+
+    def submit(self, request: Request, on_output: OnOutput) -> RequestHandle:
+        """Queues a request. `on_output` runs on the engine's thread, so it must be quick.
+
+        Whatever happens, each choice gets exactly one output that has a `finish_reason`.
+        """
+        return self.submit_all([(request, on_output)])[0]
+
+    def submit_all(self, submissions: Iterable[tuple[Request, OnOutput]]) -> list[RequestHandle]:
+        """Queues all of the requests between the same two steps, or none of them."""
+        groups = [self._make_group(request, on_output) for request, on_output in submissions]
+
+        def add() -> None:
+            for group in groups:
+                self._core.add(group)
+
+        with self._lock:
+            if self._stopped:
+                raise RuntimeError("the engine has stopped") from self.failure
+            self._num_submitted += sum(len(group.choices) for group in groups)
+            self._inbox.put(add)
+        aborts = (partial(self._core.end, group, "abort") for group in groups)
+        return [RequestHandle(partial(self._inbox.put, abort)) for abort in aborts]
+
+    def generate(self, requests: Sequence[Request]) -> list[list[Output]]:
+        """Waits for the whole output of each choice of each request."""
+        parts: list[list[list[Output]]] = [[[] for _ in range(r.params.n)] for r in requests]
+        finished = threading.Semaphore(0)
+
+        def collect(choices: list[list[Output]], output: Output) -> None:
+            choices[output.index].append(output)
+            if output.finish_reason:
+                finished.release()
+
+        handles = self.submit_all(zip(requests, (partial(collect, p) for p in parts), strict=True))
+        try:
+            for _ in range(sum(map(len, parts))):
+                finished.acquire()
+        except BaseException:
+            for handle in handles:
+                handle.abort()
+            raise
+        return [[join_outputs(outputs) for outputs in choices] for choices in parts]
+
+    def stats(self) -> EngineStats:
+        core, transfers = self._core, self._kv_cache.stats()
+        unfinished = -core.num_finished + self._num_submitted  # read in this order, never negative
+        running = min(len(core.scheduler.running), unfinished)
+        return EngineStats(
+            running=running,
+            waiting=unfinished - running,
+            used_blocks=core.pool.num_blocks - core.pool.num_free,
+            num_blocks=core.pool.num_blocks,
+            live_leases=transfers.live_leases,
+            transfers_in_flight=transfers.in_flight,
+            kv_sent_bytes=transfers.sent_bytes,
+            kv_received_bytes=transfers.received_bytes,
+            **dict(core.counts),
+        )
+
+    def close(self) -> None:
+        """Aborts what is unfinished, and waits for the step and the copies under way."""
+        with self._lock:
+            self._stopped = True
+        self._inbox.put(lambda: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+        atexit.unregister(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _make_group(self, request: Request, on_output: OnOutput) -> ChoiceGroup:
+        self.check(request)
+        params = request.params
+        room = min(self.config.max_model_len, self._pool_tokens) - len(request.prompt_token_ids)
+        default = max(self.config.max_tokens or room, params.min_tokens)
+        max_tokens = min(default if params.max_tokens is None else params.max_tokens, room)
+        # With caching off, a root of its own still lets a request's choices share their prompt.
+        caching = self.options.enable_prefix_caching
+        root = root_hash(request.cache_salt) if caching else os.urandom(32)
+        # A checkpoint may name an EOS id that its model cannot make.
+        eos = [i for i in request.eos_token_ids if i in range(self.config.vocab_size)]
+        return ChoiceGroup(replace(request, eos_token_ids=eos), on_output, max_tokens, root)
+
+    def _run(self) -> None:
+        error = None
+        try:
+            while not self._stopped:
+                self._read_inbox()
+                if not self._stopped and not self._core.step():
+                    self._inbox.get()()
+        except BaseException as failure:
+            logger.exception("The engine has died")
+            self.failure, error = failure, RuntimeError(f"the engine died: {failure!r}")
+        with self._lock:
+            self._stopped = True
+        try:
+            self._read_inbox()
+        finally:
+            self._core.abandon("error" if error else "abort", error)
+            self._core.mover.close()
+            if self._speculator:
+                self._speculator.close()
+
+    def _read_inbox(self) -> None:
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+
+
+def _make_speculator(session: "Session", options: EngineOptions) -> Speculator | None:
+    if options.draft_model is not None:
+        from hloserve.runtime.speculation.draft_model import DraftModel
+
+        drafter = DraftModel(options.draft_model, session)
+        return Speculator(drafter, options.num_speculative_tokens, session.platform)
+    if options.speculative:
+        return Speculator(PromptLookup(), options.num_speculative_tokens, session.platform)
+    return None

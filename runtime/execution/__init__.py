@@ -1,0 +1,1 @@
+"""Compiles a bundle, and runs its steps."""

@@ -1,0 +1,126 @@
+"""Rewrites and compiles a program for each step shape, or finds the results in the cache."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jaxlib
+
+from hloserve import hlo_tools, kernels
+from hloserve.common import machine
+from hloserve.common.checked_files import cached_files
+from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.options import SessionOptions
+from hloserve.hlo_tools.passes.pipeline import Rewritten, run_pipeline
+from hloserve.hlo_tools.program import Program
+from hloserve.hlo_tools.session_config import SessionConfig, StepShape
+from hloserve.hlo_tools.signature import Signature, TensorType
+from hloserve.kernels.cpu.library import best_library
+from hloserve.kernels.pipeline import KERNEL_PASS, Verdict, build_pipeline, judge
+from hloserve.runtime.execution import pjrt, sizing
+
+KV_FORMAT_VERSION = 1  # of the bytes in a block; tests/formats holds blocks that must stay readable
+
+
+@dataclass(frozen=True)
+class CompiledStep:
+    executable: pjrt.Executable
+    signature: Signature  # after the passes
+
+
+@dataclass(frozen=True)
+class Compiled:
+    steps: tuple[CompiledStep, ...]  # smallest first
+    verdict: Verdict
+
+
+class Compiler:
+    def __init__(self, program: Program, options: SessionOptions, config: SessionConfig) -> None:
+        self.program, self.options, self._config = program, options, config
+        self._rewritten: dict[tuple[TensorType, ...], Rewritten] = {}
+
+    @functools.cached_property
+    def kv_key(self) -> str:
+        """With the weights, decides what a KV block means. Saved blocks are found by it."""
+        o, has_kernels = self.options, KERNEL_PASS not in self.options.disable_passes
+        choices = f"{o.platform} {o.tensor_parallel_size} {o.quantization} {has_kernels}"
+        return digest(KV_FORMAT_VERSION, self.program.digest, choices, self._config.block_size)
+
+    @functools.cached_property
+    def passes_key(self) -> str:
+        """Changes with anything, but the step's shape, that could change what the passes make."""
+        folders = (Path(package.__file__ or "").parent for package in (hlo_tools, kernels))
+        sources = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py"))]
+        return digest(
+            self.kv_key, *sources, best_library().version, sorted(self.options.disable_passes)
+        )
+
+    def rewrite(self, shape: StepShape | None = None, dump: Path | None = None) -> Rewritten:
+        types = self._types(shape or sizing.largest_step(self._config))
+        if types not in self._rewritten:
+            passes = build_pipeline(self.options, types)
+            self._rewritten[types] = run_pipeline(self.program.bytecode, passes, dump)
+        return self._rewritten[types]
+
+    def compile(self, devices: pjrt.Devices) -> Compiled:
+        key = digest(
+            self.passes_key,
+            (jaxlib.__version__, machine.processor(), devices.description, self.options.threads),
+            [
+                (self._types(shape), self._config.role)
+                for shape in self._shapes(skips_padding=False)
+            ],
+        )
+        label = f"compiled programs of {self.program.path.parent}"
+        index, *executables = cached_files("programs", key, label, lambda: self._build(devices))
+        fields = json.loads(bytes(index))
+        steps = (
+            CompiledStep(devices.deserialize(bytes(executable)), Signature.from_dict(signature))
+            for executable, signature in zip(executables, fields["signatures"], strict=True)
+        )
+        return Compiled(tuple(steps), Verdict(**fields["verdict"]))
+
+    def _types(self, shape: StepShape) -> tuple[TensorType, ...]:
+        return tuple(self._config.parameter_types(self.program.signature, shape))
+
+    def _shapes(self, skips_padding: bool) -> Sequence[StepShape]:
+        shapes = [
+            *sizing.smaller_steps(self._config, skips_padding),
+            sizing.largest_step(self._config),
+        ]
+        return list(
+            {self._types(shape): shape for shape in shapes}.values()
+        )  # static sizes coincide
+
+    def _build(self, devices: pjrt.Devices) -> list[bytes]:
+        from hloserve.hlo_tools.in_place import pool_copies
+
+        verdict = judge(self.rewrite())
+        signatures, executables, copies = [], [], []
+        for shape in self._shapes(verdict.same_bits):
+            rewritten = self.rewrite(shape)
+            executable = devices.compile(rewritten.bytecode)
+            copies += pool_copies(pjrt.compiled_hlo(executable), rewritten.signature)
+            signatures.append(dataclasses.asdict(rewritten.signature))
+            executables.append(devices.serialize(executable))
+        if copies and verdict.has_attention_kernel:
+            raise HloserveError(
+                f"the KV pool is not updated in place: {copies[0]}; return each layer's pool in "
+                "the position that it came in"
+            )
+        slow = [f"{copy}, so each step costs more the larger the pool is" for copy in copies[:1]]
+        verdict = dataclasses.replace(verdict, warnings=[*verdict.warnings, *slow])
+        index = {"signatures": signatures, "verdict": dataclasses.asdict(verdict)}
+        return [json.dumps(index).encode(), *executables]
+
+
+def digest(*values: object) -> str:
+    hashed = hashlib.sha256()
+    for value in values:
+        data = value if isinstance(value, bytes) else repr(value).encode()
+        hashed.update(len(data).to_bytes(8, "little") + data)
+    return hashed.hexdigest()[:32]

@@ -1,0 +1,63 @@
+"""Lays a batch out in the padded arrays of the program contract."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from hloserve.hlo_tools.contract import Role
+from hloserve.runtime.execution.batch import BatchRow
+
+_ALIGNMENT = 64  # at which the CPU device uses an array without copying it
+
+
+class StepInputs:
+    """The arrays for one compiled shape. Filling costs what the batch holds, not what fits."""
+
+    def __init__(self, shapes: Mapping[Role, tuple[int, ...]], block_size: int) -> None:
+        self.arrays = {role: _aligned_zeros(shape) for role, shape in shapes.items()}
+        (self._tokens,), (self._rows,) = shapes[Role.INPUT_IDS], shapes[Role.SEQ_LENS]
+        (self.num_logits,) = shapes[Role.LOGITS_INDICES]
+        self._tables = self.arrays[Role.BLOCK_TABLES].reshape(self._rows, -1)
+        self._block_size = block_size
+        self._used_rows = self._used_pages = 0
+
+    def holds(self, tokens: int, rows: int, logits: int) -> bool:
+        return tokens <= self._tokens and rows <= self._rows and logits <= self.num_logits
+
+    def fill(self, rows: Sequence[BatchRow]) -> None:
+        ids: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []
+        starts, lengths, decodes = [0], [], 0
+        self._tables[: self._used_rows, : self._used_pages] = 0
+        self._used_rows, self._used_pages = len(rows), 0
+        for index, row in enumerate(rows):
+            length = row.start_position + len(row.token_ids)
+            ids += row.token_ids
+            positions += range(row.start_position, length)
+            wanted += range(len(ids) - row.num_logits, len(ids))
+            starts.append(len(ids))
+            lengths.append(length)
+            decodes += len(ids) == index + 1
+            pages = -(-length // self._block_size)
+            self._used_pages = max(self._used_pages, pages)
+            self._tables[index, :pages] = row.block_ids[:pages]
+        self._write(Role.INPUT_IDS, ids)
+        self._write(Role.INPUT_POSITIONS, positions)
+        self._write(Role.QUERY_START_LOC, starts, padding=len(ids))
+        self._write(Role.SEQ_LENS, lengths)
+        self._write(Role.LOGITS_INDICES, wanted)
+        self.arrays[Role.REQUEST_DISTRIBUTION][:] = decodes, decodes, len(rows)
+
+    def _write(self, role: Role, values: list[int], padding: int = 0) -> None:
+        array = self.arrays[role]
+        array.fill(padding)
+        array[: len(values)] = values
+
+
+def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    size = 4 * math.prod(shape)
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(np.int32).reshape(shape)

@@ -1,0 +1,71 @@
+"""Brings a bundle's weights to the devices, in the forms that the passes chose."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+import xxhash
+
+from hloserve.common.checked_files import cached_files
+from hloserve.hlo_tools.bundle import WeightsFile
+from hloserve.hlo_tools.signature import Parameter
+from hloserve.kernels.cpu.memory import huge_page_bytes
+from hloserve.kernels.cpu.passes.pack import PACKED_WEIGHTS
+from hloserve.runtime.execution import pjrt
+from hloserve.runtime.execution.compiler import Compiler, digest
+
+
+def load_weights(
+    parameters: Sequence[Parameter], file: WeightsFile, compiler: Compiler, devices: pjrt.Devices
+) -> tuple[dict[str, jax.Array], int]:
+    """Returns the arrays by name, and how many bytes of them a step may read."""
+    arrays, size_bytes = {}, 0
+    for parameter in parameters:
+        parts = _host_parts(parameter, file, compiler, len(devices.all))
+        size_bytes += sum(part.nbytes for part in parts)
+        axis = parameter.shard_axis
+        if (
+            parameter.name == PACKED_WEIGHTS
+        ):  # the parameter also spans the room that was not needed
+            parts, axis = [np.asarray(part.base) for part in parts], 0
+        on_devices = list(map(jax.device_put, parts, devices.all))
+        arrays[parameter.name or ""] = devices.join(on_devices, axis)
+    return arrays, size_bytes
+
+
+def _host_parts(
+    parameter: Parameter, file: WeightsFile, compiler: Compiler, count: int
+) -> list[np.ndarray]:
+    name = parameter.name or ""
+
+    def transform() -> Iterator[np.ndarray]:
+        return (compiler.rewrite().weight(file.__getitem__, name, rank) for rank in range(count))
+
+    if name != PACKED_WEIGHTS:
+        return [file[name]] * count if parameter.shard_axis is None else list(transform())
+    return cached_files(
+        "weights",
+        digest(compiler.passes_key, _identity(file.path)),
+        f"packed weights of {file.path.parent}",
+        transform,
+        lambda size: huge_page_bytes(parameter.type.size_bytes)[:size],
+    )
+
+
+def weights_digest(file: WeightsFile) -> bytes:
+    """A hash of the file's contents, so that it is the same on every host."""
+
+    def compute() -> list[bytes]:
+        with file.path.open("rb") as opened:
+            return [hashlib.file_digest(opened, xxhash.xxh3_128).digest()]
+
+    return bytes(cached_files("digests", _identity(file.path), f"hash of {file.path}", compute)[0])
+
+
+def _identity(path: Path) -> str:
+    status = path.stat()
+    return digest(
+        path.resolve(), status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+    )

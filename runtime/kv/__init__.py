@@ -1,0 +1,1 @@
+"""Owns the KV pool, and moves its blocks."""

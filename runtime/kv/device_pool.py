@@ -1,0 +1,210 @@
+"""The only code that touches the KV buffers: steps, and the copies that run between them."""
+
+import ctypes
+import operator
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from hloserve.common.errors import HloserveError
+from hloserve.runtime.kv.buffers import BufferSpec, DeviceBufferRef
+
+T = TypeVar("T")
+Layers = list[np.ndarray]  # one uint8 array [blocks, slice_byte_size] a layer
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Host memory for some blocks."""
+
+    buffer: np.ndarray
+    layers: Layers  # views that divide `buffer`
+
+
+class DevicePool:
+    """Runs steps and copies one at a time, in the order they were asked for.
+
+    `gather` and `scatter` may be called only from an operation given to `submit` or `call`.
+    """
+
+    def __init__(self, refs: Sequence[DeviceBufferRef], spec: BufferSpec) -> None:
+        self.refs = tuple(refs)
+        self.slice_byte_size = tuple(spec.resolve(ref) for ref in self.refs)
+        counts = {r.nbytes // n for r, n in zip(self.refs, self.slice_byte_size, strict=True)}
+        if len(counts) != 1:
+            raise HloserveError(
+                f"the buffers hold {sorted(counts)} blocks; give one buffer a layer, all with the "
+                "same number of blocks"
+            )
+        (self.num_blocks,) = counts
+        devices = {device for ref in self.refs for device in ref.array.devices()}
+        self.in_host_memory = len(devices) == 1 and devices.pop().platform == "cpu"
+        self._ever_donated = False
+        self._viewed: list[jax.Array] = []  # `_views` is valid only while these are the buffers
+        self._views: Layers = []
+        self._lock = threading.Lock()
+        self._queue: deque[tuple[Callable[[], Any], Future]] = deque()
+        self._worker = ThreadPoolExecutor(1, "hloserve-kv-copy")
+        self._helper = ThreadPoolExecutor(1, "hloserve-kv-fill")
+        self._filled = np.zeros(self.num_blocks, bool)  # by a scatter
+
+    def step(self, run: Callable[[list[jax.Array]], tuple[list[jax.Array], T]]) -> T:
+        with self._lock:
+            self._run_queue()
+            return self._donate(run)
+
+    def submit(self, operation: Callable[[], T]) -> Future[T]:
+        """Queues `operation`. It runs before any step that is asked for later."""
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+        self._queue.append((operation, future))
+        self._worker.submit(self.flush)
+        return future
+
+    def call(self, operation: Callable[[], T]) -> T:
+        """Like `submit(operation).result()`, but on this thread if the pool is free."""
+        if not self._lock.acquire(blocking=False):
+            return self.submit(operation).result()
+        try:
+            self._run_queue()
+            return operation()
+        finally:
+            self._lock.release()
+
+    def flush(self) -> None:
+        with self._lock:
+            self._run_queue()
+
+    def is_idle(self) -> bool:
+        """Whether a copy could start now, rather than wait for a step."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            return self.refs[-1].array.is_ready()  # type: ignore[attr-defined]
+        finally:
+            self._lock.release()
+
+    def staging(self, num_blocks: int) -> Staging:
+        buffer = np.empty(num_blocks * sum(self.slice_byte_size), np.uint8)
+        layers = np.split(buffer, num_blocks * np.cumsum(self.slice_byte_size)[:-1])
+        return Staging(buffer, [layer.reshape(num_blocks, -1) for layer in layers])
+
+    def gather(self, block_ids: np.ndarray, into: Staging) -> Callable[[], Staging]:
+        """Starts a copy. The call that it returns waits for it, and needs no turn at the pool."""
+        if self.in_host_memory:
+            for view, layer in zip(self._host_views(), into.layers, strict=True):
+                view.take(block_ids, axis=0, out=layer, mode="clip")  # "raise" would copy twice
+            return lambda: into
+        padded = _pad_to_power_of_two(block_ids)
+        gathered = [_gather(ref.array, padded, self.num_blocks) for ref in self.refs]
+        for array in gathered:
+            array.copy_to_host_async()
+
+        def finish() -> Staging:
+            for array, layer in zip(gathered, into.layers, strict=True):
+                rows = np.ascontiguousarray(array)[: len(layer)]
+                layer[:] = rows.reshape(len(layer), -1).view(np.uint8)
+            return into
+
+        return finish
+
+    def scatter(self, block_ids: np.ndarray, layers: Layers) -> None:
+        if not self.in_host_memory:
+            self._donate(partial(self._scatter_on_device, block_ids, layers))
+            return
+        if not self._ever_donated:
+            # A buffer from `device_put` may be the caller's own memory, or a read-only mapping.
+            self._donate(lambda arrays: (_take_ownership(arrays), None))
+        pairs = list(zip(self._host_views(), layers, strict=True))
+        if self._filled[block_ids].all():
+            _write(block_ids, pairs)
+            return
+        # A block's first write faults its memory in, which can cost ten times the copy.
+        self._filled[block_ids] = True
+        other_half = self._helper.submit(_write, block_ids, pairs[1::2])
+        try:
+            _write(block_ids, pairs[::2])
+        finally:
+            other_half.result()
+
+    def _scatter_on_device(
+        self, block_ids: np.ndarray, layers: Layers, arrays: list[jax.Array]
+    ) -> tuple[list[jax.Array], None]:
+        padded, successors = _pad_to_power_of_two(block_ids), []
+        for array, layer in zip(arrays, layers, strict=True):
+            rows = _pad_to_power_of_two(layer).view(array.dtype)
+            successors.append(_scatter(array, padded, rows, self.num_blocks, array.sharding))
+        return successors, None
+
+    def _donate(self, run: Callable[[list[jax.Array]], tuple[list[jax.Array], T]]) -> T:
+        arrays = [ref.take() for ref in self.refs]
+        first = arrays[0]
+        try:
+            arrays, result = run(arrays)
+        finally:
+            # After a failure these are the old arrays, and a ref refuses one that was consumed.
+            for ref, array in zip(self.refs, arrays, strict=True):
+                ref.put(array)
+        self._ever_donated |= arrays[0] is not first
+        return result
+
+    def _run_queue(self) -> None:
+        while self._queue:
+            operation, future = self._queue.popleft()
+            try:
+                future.set_result(operation())
+            except Exception as error:
+                future.set_exception(error)
+
+    def _host_views(self) -> Layers:
+        """Unlike `np.asarray`, a view over the raw pointer does not defeat the next donation."""
+        arrays = [ref.array for ref in self.refs]
+        if not self._viewed or any(map(operator.is_not, arrays, self._viewed)):
+            self._viewed, self._views = [], []
+            for array in arrays:
+                pointer = array.block_until_ready().unsafe_buffer_pointer()
+                memory = (ctypes.c_uint8 * array.nbytes).from_address(pointer)
+                self._views.append(np.ctypeslib.as_array(memory).reshape(self.num_blocks, -1))
+            self._viewed = arrays
+        return self._views
+
+
+def _write(block_ids: np.ndarray, pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:
+    for view, layer in pairs:
+        view[block_ids] = layer
+
+
+def _pad_to_power_of_two(rows: np.ndarray) -> np.ndarray:
+    """Repeats the last row, so that few shapes are ever compiled."""
+    count = 1 << (len(rows) - 1).bit_length()
+    return rows[np.minimum(np.arange(count), len(rows) - 1)]
+
+
+def _by_block(array: jax.Array, num_blocks: int) -> jax.Array:
+    return array if array.ndim > 1 else array.reshape(num_blocks, -1)
+
+
+@partial(jax.jit, static_argnums=2)
+def _gather(array: jax.Array, block_ids: jax.Array, num_blocks: int) -> jax.Array:
+    return _by_block(array, num_blocks)[block_ids]
+
+
+@partial(jax.jit, static_argnums=(3, 4), donate_argnums=0)
+def _scatter(
+    array: jax.Array, block_ids: jax.Array, rows: jax.Array, num_blocks: int, sharding: Any
+) -> jax.Array:
+    blocks = _by_block(array, num_blocks)
+    blocks = blocks.at[block_ids].set(rows.reshape(-1, *blocks.shape[1:]))
+    return jax.lax.with_sharding_constraint(blocks.reshape(array.shape), sharding)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _take_ownership(arrays: list[jax.Array]) -> list[jax.Array]:
+    return jax.lax.optimization_barrier(arrays)

@@ -1,0 +1,1 @@
+"""Decides what each step computes, with no JAX and no clock."""

@@ -1,0 +1,61 @@
+"""The scheduler's view of one choice of a request, and of one step."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hloserve.runtime.scheduling.prefix_cache import chain_hash
+
+
+class TokenSequence:
+    """Its owner appends to `token_ids` and sets `unread`. Only the scheduler changes the rest."""
+
+    def __init__(self, token_ids: Iterable[int], root: bytes, score_prompt: bool = False) -> None:
+        self.token_ids = array("i", token_ids)
+        self.unread: tuple[int, ...] = ()  # stands for a next token that is still on the device
+        self.block_ids: list[int] = []
+        self.num_computed = 0  # tokens whose KV is in `block_ids`
+        # The first position whose logits are still wanted. No cache hit may reach past it.
+        self.next_logit = 0 if score_prompt else len(self.token_ids) - 1
+        self.loading = False  # its blocks are being filled from a tier or a peer
+        self._root = root
+        self._hashes: list[bytes] = []
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) + len(self.unread)
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.token_ids) + len(self.unread) - self.num_computed
+
+    def block_hashes(self, start: int, stop: int, block_size: int) -> list[bytes]:
+        """The hashes of a range of full blocks."""
+        hashes = self._hashes
+        for index in range(len(hashes), stop):
+            tokens = self.token_ids[index * block_size : (index + 1) * block_size]
+            hashes.append(chain_hash(hashes[-1] if hashes else self._root, tokens))
+        return hashes[start:stop]
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One sequence's part of a step: `num_tokens` of its own from `start`, then any drafts."""
+
+    sequence: TokenSequence
+    start: int
+    num_tokens: int
+    num_logits: int  # for the last of its own tokens; each draft has one more
+    num_drafts: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + self.num_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    chunks: list[Chunk]  # those of one token come first
+    num_preempted: int
+    spare_tokens: int
+    spare_logits: int

@@ -1,0 +1,1 @@
+"""Guesses tokens, for a step to check."""

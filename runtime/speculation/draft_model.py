@@ -1,0 +1,134 @@
+"""Drafts with a smaller model that has the same tokenizer."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.options import SessionOptions
+from hloserve.hlo_tools.program import load_program
+from hloserve.hlo_tools.scan import scan
+from hloserve.hlo_tools.session_config import SessionConfig
+from hloserve.runtime.decoding.state import ChoiceState
+from hloserve.runtime.execution.batch import BatchRow
+from hloserve.runtime.execution.session import Session
+from hloserve.runtime.sampling.device_sampler import default_sampler
+from hloserve.runtime.sampling.sampler import NO_TOKEN, Draw
+from hloserve.runtime.scheduling.block_pool import BlockPool
+
+# Drafting pays only under a light load, so its pool and batch stay small. A choice that does not
+# fit is decoded without drafts.
+MAX_BLOCKS = 512
+MAX_ROWS = 16
+
+
+def draft_bytes(bundle: Path) -> int:
+    """The most that a draft model's weights and pool take. Its target's session leaves it free."""
+    program = load_program(bundle)
+    config = SessionConfig.from_program(program, SessionOptions(num_blocks=MAX_BLOCKS))
+    weights = sum(p.type.size_bytes for p in scan(program.signature).weights)
+    exact = weights + MAX_BLOCKS * sum(config.slice_byte_size)
+    return exact + exact // 16  # an allocator rounds each array up
+
+
+@dataclass(slots=True)
+class _Mirror:
+    """A choice's tokens as the draft model knows them: the final ones, then its last draft."""
+
+    token_ids: array = field(default_factory=lambda: array("i"))
+    num_final: int = 0
+    num_computed: int = 0
+    block_ids: list[int] = field(default_factory=list)
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.token_ids) - self.num_computed
+
+    def follow(self, final: array) -> None:
+        """Keeps the KV of drafts that proved right. The last token is always run, for logits."""
+        agreed, limit = self.num_final, min(self.num_computed, len(final) - 1)
+        while agreed < limit and self.token_ids[agreed] == final[agreed]:
+            agreed += 1
+        self.token_ids[self.num_final :] = final[self.num_final :]
+        self.num_final, self.num_computed = len(final), min(agreed, limit)
+
+
+class DraftModel:
+    """Samples with each choice's own parameters and key, so that its guesses tend to match."""
+
+    def __init__(self, bundle: Path, target: Session) -> None:
+        options = SessionOptions(
+            num_blocks=min(MAX_BLOCKS, target.config.num_blocks),
+            max_num_seqs=min(MAX_ROWS, target.config.max_num_seqs),
+            platform=target.platform,
+            quantization=target.options.quantization,
+            threads=target.options.threads,
+        )
+        try:
+            self._session = Session(bundle, options)
+        except HloserveError as error:
+            raise HloserveError(
+                f"draft_model cannot be loaded beside the model: {error}"
+            ) from error
+        self._config = config = self._session.config
+        if config.vocab_size != target.config.vocab_size:
+            self._session.close()
+            raise HloserveError(
+                f"draft_model has a vocabulary of {config.vocab_size:,} tokens, but the model has "
+                f"{target.config.vocab_size:,}; choose one with the same tokenizer"
+            )
+        self._sampler = default_sampler(self._session)
+        self.round_cost = self._session.weight_bytes / target.weight_bytes
+        self._pool = BlockPool(config.num_blocks)
+        self._mirrors: dict[ChoiceState, _Mirror] = {}
+
+    def propose(self, lengths: Mapping[ChoiceState, int]) -> Mapping[ChoiceState, Sequence[int]]:
+        max_rows = min(self._config.max_num_seqs, self._config.max_num_logits)
+        active = [choice for choice in lengths if self._prepare(choice, lengths[choice])][:max_rows]
+        drafts: dict[ChoiceState, list[int]] = {choice: [] for choice in active}
+        while active:
+            drawn = self._run_round(active)
+            for choice, token_id in drawn.items():
+                drafts[choice].append(token_id)
+                self._mirrors[choice].token_ids.append(token_id)
+            active = [choice for choice in drawn if len(drafts[choice]) < lengths[choice]]
+        return drafts
+
+    def forget(self, choice: ChoiceState) -> None:
+        if mirror := self._mirrors.pop(choice, None):
+            self._pool.release(mirror.block_ids)
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _prepare(self, choice: ChoiceState, length: int) -> bool:
+        """Brings the choice's mirror up to date, if there is room for it and its draft."""
+        final = choice.sequence.token_ids
+        mirror = self._mirrors.setdefault(choice, _Mirror())
+        missing = -(-(len(final) + length) // self._config.block_size) - len(mirror.block_ids)
+        if len(final) + length > self._config.max_model_len or missing > self._pool.num_free:
+            self.forget(choice)
+            return False
+        mirror.block_ids += self._pool.allocate(missing)
+        mirror.follow(final)
+        return True
+
+    def _run_round(self, choices: list[ChoiceState]) -> dict[ChoiceState, int]:
+        """Runs one step. A mirror that is far behind catches up by a chunk, and draws nothing."""
+        rows = []
+        draws: dict[ChoiceState, Draw] = {}
+        budget = self._config.max_num_batched_tokens
+        for choice in sorted(choices, key=lambda choice: self._mirrors[choice].num_pending):
+            mirror = self._mirrors[choice]
+            start = mirror.num_computed
+            if not (token_ids := mirror.token_ids[start : start + budget]):
+                break
+            budget -= len(token_ids)
+            mirror.num_computed += len(token_ids)
+            if caught_up := not mirror.num_pending:
+                draws[choice] = choice.draw_after(mirror.token_ids, row=len(draws))
+            rows.append(BatchRow(token_ids, start, mirror.block_ids, int(caught_up)))
+        rows.sort(key=lambda row: len(row.token_ids) > 1)  # moves only a row that has no logits
+        drawn = self._sampler.sample(self._session.run(rows), list(draws.values()))
+        return {c: token for c, token in zip(draws, drawn, strict=True) if token != NO_TOKEN}

@@ -1,0 +1,165 @@
+"""Compiles what a reply must look like into token masks, with llguidance."""
+
+import functools
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import llguidance
+import numpy as np
+
+from hloserve.common.errors import HloserveError
+from hloserve.serving import limits
+from hloserve.serving.dialects.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
+from hloserve.serving.dialects.tool_parser import CALL_CLOSE, CALL_OPEN, ToolStyle
+from hloserve.serving.grammar.structured_outputs import StructuredOutputs
+from hloserve.serving.grammar.trial import first_line, try_grammar
+from hloserve.serving.prompt.tools import ToolUse
+from hloserve.serving.text.tokenizer import Tokenizer
+
+# JSON comes on one line. Given free whitespace, small models write it until max_tokens.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_THOUGHT = f"thought[lazy]: /(?s:.*)/ {json.dumps(THINK_CLOSE)}"
+_BEFORE_ANSWER = {
+    Thinking.POSSIBLE: rf"({json.dumps(THINK_OPEN)} thought /\n{{0,2}}/)?",
+    Thinking.OPEN: r"thought /\n{0,2}/",
+    Thinking.OVER: "",
+}
+_CACHED_GRAMMARS = 32
+_REFUSAL = "the schema or grammar cannot be enforced"
+
+
+def reply_grammar(
+    structure: StructuredOutputs | None, tools: ToolUse | None, thinking: Thinking
+) -> str:
+    """A grammar for free reasoning, then an answer of the given structure or calls to the tools."""
+    parts: dict[str, dict[str, Any]] = {}
+    rules = [_THOUGHT]
+    answers = []
+    if structure is not None and not (tools and tools.required):
+        parts["answer"] = _structure(structure)
+        answers.append("@answer")
+    if tools is not None:
+        parts |= {f"tool{i}": _schema(schema) for i, schema in enumerate(tools.schemas.values())}
+        rules += _call_rules(tools)
+        answers.append("calls" if answers or tools.required else "text_or_calls")
+    rules.append(f"start: {_BEFORE_ANSWER[thinking]} ({' | '.join(answers)})")
+    named = [{"name": name, **part} for name, part in parts.items()]
+    try:
+        grammar = json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *named]})
+    except (TypeError, RecursionError) as error:
+        raise HloserveError(f"the schema is not JSON: {error}") from None
+    if len(grammar) > limits.MAX_GRAMMAR_CHARS:
+        raise HloserveError(
+            f"the schema or grammar has {len(grammar):,} characters, but the limit is "
+            f"{limits.MAX_GRAMMAR_CHARS:,}"
+        )
+    return grammar
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _call_rules(tools: ToolUse) -> list[str]:
+    tagged = tools.style is ToolStyle.TAGGED
+    key = "arguments" if tagged else "parameters"
+    headers = [f'{{"name": {_literal(name)}, "{key}": ' for name in tools.schemas]
+    objects = " | ".join(f"{_literal(header)} @tool{i}" for i, header in enumerate(headers))
+    rules = [f'object: ({objects}) "}}"']
+    if not tagged:  # these templates take one call a turn
+        return [*rules, "calls: object", r"text_or_calls: calls | /\s*[^{\s](?s:.*)/"]
+    return [
+        *rules,
+        rf'call: "\n" object "\n" {_literal(CALL_CLOSE)}',
+        rf'more: "\n" {_literal(CALL_OPEN)} call',
+        f"first: call {'more*' if tools.parallel else ''}",
+        f"calls: {_literal(CALL_OPEN)} first",
+        f"lead[lazy]: TEXT {_literal(CALL_OPEN)}",
+        "TEXT: /(?s:.*)/",
+        "text_or_calls: lead first | TEXT",
+    ]
+
+
+def _schema(schema: Mapping[str, Any]) -> dict[str, Any]:
+    return {"json_schema": {"x-guidance": _JSON_LAYOUT, **schema}}
+
+
+def _structure(structure: StructuredOutputs) -> dict[str, Any]:
+    if structure.regex is not None:
+        return {"lark_grammar": f"start: /{llguidance.regex_to_lark(structure.regex, '')}/"}
+    if structure.choice is not None:
+        return {"lark_grammar": "start: ANY\nANY: " + " | ".join(map(_literal, structure.choice))}
+    if structure.grammar is not None:
+        return {"lark_grammar": structure.grammar}
+    return _schema(structure.schema())
+
+
+class Matcher:
+    """One choice's progress through a grammar: the engine's `Constraint`."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+
+    def fork(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy())
+
+    def allowed_tokens(self) -> np.ndarray:
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise HloserveError(f"{_REFUSAL}: {first_line(self._matcher.get_error())}")
+        return np.frombuffer(mask, np.int32)
+
+    def accept(self, token_id: int) -> None:
+        self._matcher.consume_token(token_id)
+
+
+class _Vocabulary:
+    """The tokenizer as llguidance wants it."""
+
+    bos_token_id = None
+
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, eos_id: int, control_ids: Collection[int]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self.tokens = [tokenizer.spell(token_id) for token_id in range(vocab_size)]
+        self.eos_token_id = eos_id
+        self.special_token_ids = [token_id for token_id in control_ids if token_id < vocab_size]
+
+    def __call__(self, text: str) -> list[int]:
+        for token_id in self.special_token_ids:
+            token = self._tokenizer.added_tokens.get(token_id, "")
+            if len(token) > 1 and token in text:
+                text = text.replace(token, token[0] + self._tokenizer.breaker + token[1:])
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+class GrammarCompiler:
+    """Compiles grammars for one vocabulary. No grammar lets a control token through as text."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        eos_ids: Sequence[int],
+        control_ids: Collection[int],
+    ) -> None:
+        if not eos_ids:
+            raise HloserveError("structured output needs an eos_token_id, and the model has none")
+        vocabulary = _Vocabulary(tokenizer, vocab_size, eos_ids[0], {*control_ids, *eos_ids})
+        self._tokenizer = llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(vocabulary), eos_token=list(eos_ids)
+        )
+        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def _compile(self, grammar: str) -> Matcher:
+        """The matcher at the grammar's start. It is shared, so use only its forks."""
+        try:
+            grammar = try_grammar(grammar)
+        except ValueError as error:
+            raise HloserveError(f"{_REFUSAL}: {error}") from None
+        quiet = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = Matcher(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=quiet))
+        matcher.allowed_tokens()  # some faults show only now, and must be refusals
+        return matcher

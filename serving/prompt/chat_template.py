@@ -1,0 +1,158 @@
+"""Renders a model's chat template in a sandbox, and keeps the user's text from becoming control."""
+
+import datetime
+import json
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from hloserve.common.errors import HloserveError
+from hloserve.serving import limits
+from hloserve.serving.dialects.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
+from hloserve.serving.dialects.tool_parser import CALL_OPEN, ToolStyle
+from hloserve.serving.prompt.messages import normalize_messages
+from hloserve.serving.prompt.prompts import Chat
+from hloserve.serving.prompt.text_model import REPLY_TAGS
+from hloserve.serving.text.tokenizer import Tokenizer
+
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str  # for `Tokenizer.encode` only: it may hold the tokenizer's breaker
+    thinking: Thinking
+
+
+class ChatTemplate:
+    """One template, with the conventions for tools and reasoning that its source shows."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self._source = source
+        self._tokenizer = tokenizer
+        self._template = _compile(source)
+        self.tool_style = _tool_style(source)
+        controls = {
+            token
+            for token_id, token in tokenizer.added_tokens.items()
+            if token_id in tokenizer.special_ids or (token in source and not token.isspace())
+        }
+        self._controls = sorted(token for token in controls - REPLY_TAGS if len(token) > 1)
+        self._control_starts = {token[:n] for token in self._controls for n in range(1, len(token))}
+        self._first_chars = {token[0] for token in self._controls}
+        self._longest = max(map(len, self._controls), default=0)
+
+    def render(self, chat: Chat) -> ChatPrompt:
+        variables = chat.chat_template_kwargs or {}
+        if not isinstance(variables, Mapping) or variables.keys() & _OWN_VARIABLES:
+            own = ", ".join(_OWN_VARIABLES)
+            raise HloserveError(f"chat_template_kwargs must be an object that sets none of {own}")
+        messages = normalize_messages(chat.messages, "developer" in self._source)
+        limits.check_values(
+            "messages, tools and chat_template_kwargs", [*messages, chat.tools, variables]
+        )
+        messages = self._as_text(messages)
+        end_mark = secrets.token_hex(16)
+        if chat.continue_final_message:
+            messages[-1]["content"] += end_mark + " "  # the space shows whether the template trims
+        context = {"documents": None, **self._tokenizer.named_tokens, **self._as_text(variables)}
+        context |= {
+            "messages": messages,
+            "tools": self._as_text(chat.tools) if chat.tools else None,
+            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
+        }
+        try:
+            text = self._template.render(context)
+        except Exception as error:  # a template is foreign code, and may raise anything
+            reason = str(error).replace(self._tokenizer.breaker, "")
+            raise HloserveError(f"the chat template refused the messages: {reason:.300}") from None
+        if not chat.continue_final_message:
+            return ChatPrompt(text, self._thinking_after(text))
+        text, found, rest = text.rpartition(end_mark)
+        if not found:
+            raise HloserveError("continue_final_message: the chat template drops the last message")
+        begun = messages[-1]["content"]
+        is_open = THINK_CLOSE in self._source and THINK_OPEN in begun and THINK_CLOSE not in begun
+        return ChatPrompt(
+            text if rest.startswith(" ") else text.rstrip(),
+            Thinking.OPEN if is_open else Thinking.OVER,
+        )
+
+    def _thinking_after(self, prompt: str) -> Thinking:
+        end = prompt.rstrip()
+        if end.endswith(THINK_OPEN):
+            return Thinking.OPEN
+        if end.endswith(THINK_CLOSE) or THINK_CLOSE not in self._source:
+            return Thinking.OVER
+        return Thinking.POSSIBLE
+
+    def _as_text(self, value: Any) -> Any:
+        """A copy of JSON-like data in which no string spells a control token."""
+        if isinstance(value, str):
+            return self._break_controls(value)
+        if isinstance(value, Mapping):
+            return {self._as_text(k): self._as_text(v) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._as_text(item) for item in value]
+        return value
+
+    def _break_controls(self, text: str) -> str:
+        if not any(char in text for char in self._first_chars):
+            return text
+        breaker = self._tokenizer.breaker
+        for token in self._controls:
+            text = text.replace(token, token[0] + breaker + token[1:])
+        # Half a token at the end could be finished by the next string that the template writes.
+        end = len(text.rstrip())
+        if any(
+            text[i:end] in self._control_starts for i in range(max(0, end - self._longest), end)
+        ):
+            return text[:end] + breaker + text[end:]
+        return text
+
+
+def _tool_style(source: str) -> ToolStyle | None:
+    if CALL_OPEN in source:
+        writes_xml = "<function=" in source or "<arg_key>" in source
+        return None if writes_xml else ToolStyle.TAGGED
+    return ToolStyle.BARE if re.search(r'"parameters\\?": ', source) else None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for training, and changes no output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    layout = {name: options.get(name) for name in ("indent", "separators", "sort_keys")}
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)  # type: ignore[arg-type]
+
+
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise HloserveError(f"line {error.lineno} of the chat template: {error.message}") from None

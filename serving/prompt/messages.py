@@ -1,0 +1,83 @@
+"""Puts OpenAI chat messages into the form that chat templates expect."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from hloserve.common.errors import HloserveError
+from hloserve.serving.limits import MAX_MESSAGES
+
+Message = Mapping[str, Any]
+
+# Some templates build a control token from the role, so it cannot be free text.
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+
+
+def normalize_messages(messages: Sequence[Message], knows_developer: bool) -> list[dict[str, Any]]:
+    """Text content as one string, tool arguments as objects, and no null or empty fields."""
+    if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
+        raise HloserveError(f"messages must be a list of 1 to {MAX_MESSAGES:,} messages")
+    normalized = [_normalize(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    for message in normalized:
+        if message["role"] == "developer" and not knows_developer:
+            message["role"] = "system"
+    return normalized
+
+
+def _normalize(message: Message, where: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise HloserveError(f"{where} must be an object with a role and content")
+    role, content = message.get("role"), message.get("content")
+    if role not in _ROLES:
+        raise HloserveError(f"{where}.role is {role!r:.40}; choose one of {', '.join(_ROLES)}")
+    if content is None and role != "assistant":
+        raise HloserveError(f"{where}.content is missing")
+    if message.get("function_call") or message.get("audio"):
+        raise HloserveError(f"{where} has function_call or audio; use tool_calls and text")
+    result = {"role": role, "content": _text(content, f"{where}.content")}
+    optional = {
+        "name": message.get("name"),
+        "tool_call_id": message.get("tool_call_id"),
+        "reasoning_content": message.get("reasoning") or message.get("reasoning_content"),
+    }
+    result |= {name: _text(text, f"{where}.{name}") for name, text in optional.items() if text}
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise HloserveError(f"{where}.tool_calls must be a list")
+        result["tool_calls"] = [_call(c, f"{where}.tool_calls[{i}]") for i, c in enumerate(calls)]
+    return result
+
+
+def _text(content: Any, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list | tuple):
+        raise HloserveError(f"{where} must be a string or a list of text parts")
+    return "\n".join(_part_text(part, f"{where}[{i}]") for i, part in enumerate(content))
+
+
+def _part_text(part: Any, where: str) -> str:
+    match part:
+        case str():
+            return part
+        case {"type": str(kind)} if kind not in _TEXT_PARTS:
+            raise HloserveError(f"{where}.type is {kind!r:.40}; only text is supported")
+        case {"type": str(kind)} if isinstance(part.get(_TEXT_PARTS[kind]), str):
+            return part[_TEXT_PARTS[kind]]
+    raise HloserveError(f'{where} must be like {{"type": "text", "text": "…"}}')
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(name)} as function}:
+            arguments = function.get("arguments") or {}
+        case _:
+            raise HloserveError(f"{where}.function must have a name and arguments")
+    if isinstance(arguments, str):
+        # A call cut short by max_tokens comes back in the history, and stays text.
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    function = {"name": name, "arguments": arguments}
+    return {"id": call.get("id") or "", "type": "function", "function": function}

@@ -1,0 +1,210 @@
+"""Writes choices in the JSON forms of the two OpenAI endpoints."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from hloserve.serving.dialects.tool_parser import ToolCall
+from hloserve.serving.reply.reader import Job
+from hloserve.serving.reply.results import Choice, Logprob
+from hloserve.serving.server.bodies import Object
+from hloserve.serving.server.openai.schemas import ChatRequest, GenerationRequest
+from hloserve.serving.text.detokenizer import Detokenizer
+
+
+class Format:
+    """Writes one response: either whole, or as chunks. It sees each piece once, in order."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, request: GenerationRequest, jobs: Sequence[Job], model: str) -> None:
+        self._request = request
+        self._jobs = jobs
+        self._head = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "object": self.chunk_object if request.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._begun: set[int] = set()
+        self._prompt_tokens = sum(len(job.request.prompt_token_ids) for job in jobs)
+        self._completion_tokens = 0
+        self._cached_tokens: dict[int, int] = {}
+
+    def whole(self, choices: Sequence[Choice]) -> Object:
+        ordered = sorted(choices, key=self._index)
+        body = self._head | {"choices": [self._choice(choice) for choice in ordered]}
+        return body | {"usage": self._usage()} | self._about_prompt(ordered[0])
+
+    def chunk(self, piece: Choice) -> Object | None:
+        """`None` for a piece with nothing to show, such as half a character."""
+        is_first = not self._begun
+        is_news = self._index(piece) not in self._begun or piece.finish_reason or piece.logprobs
+        has_text = piece.text or piece.reasoning or piece.tool_calls
+        body = self._head | {"choices": [self._choice(piece)]}
+        if not (is_news or has_text or self._request.return_token_ids):
+            return None
+        options = self._request.stream_options
+        if options.include_usage:
+            body["usage"] = self._usage() if options.continuous_usage_stats else None
+        return body | self._about_prompt(piece) if is_first else body
+
+    def usage_chunk(self) -> Object:
+        return self._head | {"choices": [], "usage": self._usage()}
+
+    def _choice(self, choice: Choice) -> Object:
+        index = self._index(choice)
+        self._completion_tokens += len(choice.token_ids)
+        self._cached_tokens[choice.prompt_index] = choice.cached_tokens
+        body: Object = {"index": index, "finish_reason": choice.finish_reason}
+        body |= self._content(choice, is_first=index not in self._begun)
+        self._begun.add(index)
+        if choice.finish_reason:
+            body["stop_reason"] = choice.stop_reason
+        return body | {"token_ids": choice.token_ids} if self._request.return_token_ids else body
+
+    def _content(self, choice: Choice, is_first: bool) -> Object:
+        raise NotImplementedError
+
+    def _about_prompt(self, choice: Choice) -> Object:
+        """The fields about the prompt that stand at the top of the response."""
+        return {}
+
+    def _prompt_fields(self, choice: Choice) -> Object:
+        fields: Object = {}
+        if self._request.return_token_ids:
+            fields["prompt_token_ids"] = self._jobs[choice.prompt_index].request.prompt_token_ids
+        if self._request.prompt_logprobs is not None and choice.prompt_logprobs:
+            fields["prompt_logprobs"] = [
+                entry and _ranked(entry) for entry in choice.prompt_logprobs
+            ]
+        return fields
+
+    def _index(self, choice: Choice) -> int:
+        return choice.prompt_index * self._request.n + choice.index
+
+    def _token(self, entry: Logprob) -> str:
+        as_id = self._request.return_tokens_as_token_ids
+        return f"token_id:{entry.token_id}" if as_id else entry.token
+
+    def _usage(self) -> Object:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
+        }
+
+
+class ChatFormat(Format):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _request: ChatRequest
+
+    def __init__(self, request: GenerationRequest, jobs: Sequence[Job], model: str) -> None:
+        super().__init__(request, jobs, model)
+        self._calling: set[int] = set()
+
+    def _content(self, choice: Choice, is_first: bool) -> Object:
+        streamed = self._request.stream
+        message: Object = {"role": "assistant", "content": ""} if is_first else {}
+        if choice.text:
+            message["content"] = choice.text
+        elif not streamed and (choice.tool_calls or choice.reasoning):
+            message["content"] = None
+        if choice.reasoning and self._request.include_reasoning:
+            message["reasoning"] = choice.reasoning
+        if choice.tool_calls:
+            self._calling.add(choice.index)
+            message["tool_calls"] = [_call(call, streamed) for call in choice.tool_calls]
+        body: Object = {"delta" if streamed else "message": message, "logprobs": None}
+        if choice.logprobs is not None:
+            content = [
+                self._logprob(entry) | {"top_logprobs": list(map(self._logprob, entry.top))}
+                for entry in choice.logprobs
+            ]
+            body["logprobs"] = {"content": content}
+        if choice.finish_reason == "stop" and choice.index in self._calling:
+            body["finish_reason"] = "tool_calls"
+        return body
+
+    def _about_prompt(self, choice: Choice) -> Object:
+        return self._prompt_fields(choice)
+
+    def _logprob(self, entry: Logprob) -> Object:
+        return {"token": self._token(entry), "logprob": entry.logprob, "bytes": list(entry.bytes)}
+
+
+class CompletionFormat(Format):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, request: GenerationRequest, jobs: Sequence[Job], model: str) -> None:
+        super().__init__(request, jobs, model)
+        self._offsets: dict[int, _Offsets] = {}
+
+    def _content(self, choice: Choice, is_first: bool) -> Object:
+        job = self._jobs[choice.prompt_index]
+        prompt_ids, echoes = job.request.prompt_token_ids, is_first and self._request.echo
+        body: Object = {"text": self._echo(choice) + choice.text if echoes else choice.text}
+        body |= self._prompt_fields(choice) if is_first else {}
+        if job.request.params.logprobs is None:
+            return body | {"logprobs": None}
+        entries: list[Any] = list(choice.logprobs or ())
+        if echoes and choice.prompt_logprobs:
+            first = Logprob(prompt_ids[0], job.tokenizer.token_text(prompt_ids[0]), b"", 0.0)
+            entries = [first, *choice.prompt_logprobs[1:], *entries]
+        if is_first:
+            self._offsets[self._index(choice)] = _Offsets(job, self._request.echo)
+        offsets = self._offsets[self._index(choice)]
+        logprobs: Object = {
+            "tokens": [self._token(entry) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            # The chosen token is always listed, and wins over another that reads the same.
+            "top_logprobs": [
+                {self._token(other): other.logprob for other in (*entry.top, entry)}
+                for entry in entries
+            ],
+            "text_offset": [offsets.advance(entry.token_id) for entry in entries],
+        }
+        if echoes and entries:
+            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        return body | {"logprobs": logprobs}
+
+    def _echo(self, choice: Choice) -> str:
+        prompt, job = self._request.prompts()[choice.prompt_index], self._jobs[choice.prompt_index]
+        if isinstance(prompt, str):
+            return prompt
+        return "".join(map(Detokenizer(job.tokenizer).push, job.request.prompt_token_ids))
+
+
+class _Offsets:
+    """Counts where each token starts in a choice's text."""
+
+    def __init__(self, job: Job, echo: bool) -> None:
+        prompt_ids = job.request.prompt_token_ids
+        self._detokenizer = Detokenizer(job.tokenizer, (), () if echo else prompt_ids)
+        self._offset = 0
+
+    def advance(self, token_id: int) -> int:
+        start = self._offset
+        self._offset += len(self._detokenizer.push(token_id))
+        return start
+
+
+def _call(call: ToolCall, streamed: bool) -> Object:
+    body: Object = {"index": call.index} if streamed else {}
+    if call.name is None:
+        return body | {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return body | {"id": call.id, "type": "function", "function": function}
+
+
+def _ranked(entry: Logprob) -> Object:
+    """vLLM's form. The rank of a token outside the top ones is not known."""
+    ranked = [(None, entry), *enumerate(entry.top, 1)]
+    return {
+        str(other.token_id): {"logprob": other.logprob, "rank": rank, "decoded_token": other.token}
+        for rank, other in ranked
+    }

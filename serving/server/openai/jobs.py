@@ -1,0 +1,54 @@
+"""Turns the body of a generation request into jobs."""
+
+from dataclasses import replace
+
+from hloserve.common.errors import HloserveError
+from hloserve.runtime.requests.sampling_params import SamplingParams
+from hloserve.serving.job_builder import JobBuilder
+from hloserve.serving.limits import MAX_PROMPT_LOGPROBS
+from hloserve.serving.reply.reader import Job
+from hloserve.serving.reply.results import Choice
+from hloserve.serving.server.bodies import Object
+from hloserve.serving.server.openai.schemas import GenerationRequest
+
+_LEASES = "hloserve_leases"  # one for each prompt
+
+
+def build_jobs(builder: JobBuilder, body: GenerationRequest, params: SamplingParams) -> list[Job]:
+    max_tokens = params.max_tokens
+    if is_prefill_leg(body):
+        # The router drops this token, but would put its logprobs before the decode worker's.
+        params = SamplingParams(max_tokens=1, temperature=0)
+    elif max_tokens is None and body.max_tokens_if_unset and not builder.default_max_tokens:
+        params = replace(params, max_tokens=max(body.max_tokens_if_unset, params.min_tokens))
+    leases = body.kv_transfer_params.get(_LEASES)
+    jobs, num_logprobs = [], 0
+    for index, prompt in enumerate(body.prompts()):
+        job = builder.build(prompt, params, body.cache_salt, body.add_special_tokens)
+        length = len(job.request.prompt_token_ids)
+        if max_tokens and length < builder.max_model_len < length + max_tokens:
+            raise HloserveError(
+                f"prompt has {length:,} tokens and max_tokens is {max_tokens:,}, but max_model_len "
+                f"is {builder.max_model_len:,}; lower max_tokens, or leave it out"
+            )
+        if params.prompt_logprobs is not None:
+            num_logprobs += length * params.n * (params.prompt_logprobs + 1)
+        if num_logprobs > MAX_PROMPT_LOGPROBS:
+            raise HloserveError(
+                f"the reply would hold over {MAX_PROMPT_LOGPROBS:,} prompt logprobs; send fewer "
+                "prompts, or lower n, logprobs or prompt_logprobs"
+            )
+        lease = leases[index] if isinstance(leases, list) and index < len(leases) else leases
+        request = replace(job.request, export_kv=is_prefill_leg(body), kv_lease=lease)
+        jobs.append(replace(job, request=request))
+    return jobs
+
+
+def is_prefill_leg(body: GenerationRequest) -> bool:
+    return body.kv_transfer_params.get("do_remote_decode") is True
+
+
+def transfer_params(choices: list[Choice]) -> Object:
+    """What a prefill worker's reply hands, through the router, to a decode worker."""
+    leases = [choice.kv_lease for choice in sorted(choices, key=lambda c: c.prompt_index)]
+    return {"do_remote_prefill": True, "do_remote_decode": False, _LEASES: leases}

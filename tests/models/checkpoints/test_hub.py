@@ -1,0 +1,116 @@
+"""The real hub client, against a small local hub."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from hloserve.common.errors import HloserveError
+from hloserve.models.resolve import resolve_bundle
+from tests.checkpoints import shard_weights, write_json
+
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves the folder `server.repo` as org/model. org/gated is gated; nothing else exists."""
+
+    def do_GET(self):
+        self.server.paths.append(path := urlsplit(self.path).path)
+        files = {file.name: file.read_bytes() for file in self.server.repo.iterdir()}
+        hashes = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+        if "/org/gated" in path:
+            self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
+        elif "/org/model/" not in path + "/":
+            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": hashes[name]}
+                for name, data in files.items()
+            ]
+            self.reply(200, json.dumps(tree).encode(), {})
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in files]
+            info = {"id": "org/model", "sha": COMMIT, "siblings": siblings}
+            self.reply(200, json.dumps(info).encode(), {})
+        else:
+            name = path.rpartition("/")[2]
+            self.reply(200, files[name], {"X-Repo-Commit": COMMIT, "ETag": hashes[name]})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tiny_checkpoint, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.repo, server.paths = shutil.copytree(tiny_checkpoint, tmp_path / "repo"), []
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_id_downloads_only_what_it_needs_and_then_needs_no_network(hub, tiny_bundle, monkeypatch):
+    shard_weights(hub.repo)
+    (hub.repo / "consolidated.safetensors").write_text("a second copy")
+    bundle = resolve_bundle("org/model")
+    for name in ("program.mlirbc", "weights.safetensors", "tokenizer.json"):
+        assert (bundle / name).read_bytes() == (tiny_bundle / name).read_bytes()
+    assert not any("consolidated" in path for path in hub.paths)
+    hub.paths.clear()
+    assert resolve_bundle("org/model") == bundle
+    assert hub.paths == []
+    shutil.rmtree(bundle)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert (resolve_bundle("org/model") / "program.mlirbc").exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [("org/gated", "org/gated is gated; accept its terms"), ("org/modle", "check the spelling")],
+)
+def test_gated_or_misspelt_id_says_what_to_do(hub, model, message):
+    with pytest.raises(HloserveError, match=message):
+        resolve_bundle(model)
+
+
+def test_new_id_with_no_network_says_so(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(HloserveError, match=r"downloading it failed .* HF_HUB_OFFLINE"):
+        resolve_bundle("org/model")
+
+
+def test_pickles_are_not_downloaded(hub):
+    (hub.repo / "model.safetensors").rename(hub.repo / "pytorch_model.bin")
+    with pytest.raises(HloserveError, match="org/model has only pickled weights"):
+        resolve_bundle("org/model")
+    assert not any(path.endswith(".bin") for path in hub.paths)
+
+
+def test_unknown_architecture_is_refused_before_its_weights_download(hub):
+    write_json(hub.repo / "config.json", {"model_type": "mamba"})
+    with pytest.raises(HloserveError, match="model_type 'mamba'"):
+        resolve_bundle("org/model")
+    assert not any(path.endswith(".safetensors") for path in hub.paths)

@@ -1,0 +1,112 @@
+"""The number of host devices is fixed when JAX starts, so each case runs in its own process."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from hloserve.hlo_tools import SessionOptions, load_program
+from hloserve.hlo_tools.session_config import SessionConfig
+from hloserve.models.resolve import resolve_bundle
+from hloserve.runtime.execution.batch import BatchRow
+from hloserve.runtime.execution.compiler import Compiler
+from hloserve.runtime.execution.session import Session
+from tests.checkpoints import write_checkpoint
+from tests.models.greedy import greedy
+
+PROMPT = list(range(30, 100))
+HEADS = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+}
+
+
+def report(bundle, count):
+    """Runs in the other process."""
+    options = {"max_num_batched_tokens": 40, "num_blocks": 8, "role": "prefill"}
+    with Session(bundle, SessionOptions(tensor_parallel_size=count, **options)) as session:
+        tokens, logprobs = greedy(session, PROMPT, 6)
+        cache = session.kv_cache
+        shards = cache.step(
+            lambda pools: (pools, [s.data.nbytes for s in pools[0].addressable_shards])
+        )
+        step = np.array(session.run([BatchRow([7], 64, [2, 1, 3], 1)]))[0]
+        cache.copy_from_host([5], cache.copy_to_host([2]).result()).result()
+        cache.enable_transfers("a secret that is long enough", "127.0.0.1:0")
+        cache.start_read(cache.register_read([1]), [6]).result()
+        moved = np.array(session.run([BatchRow([7], 64, [5, 6, 4], 1)]))[0]
+        with Session(bundle, SessionOptions(**options)) as single:
+            return {
+                "tokens": tokens,
+                "logprobs": logprobs[range(6), tokens].tolist(),
+                "pool_shares": [size / (8 * session.config.slice_byte_size[0]) for size in shards],
+                "weight_share": session.weight_bytes / count / single.weight_bytes,
+                "blocks_move": bool((step == moved).all()),
+            }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("count", "family", "fields"),
+    [
+        (2, "qwen3_moe", {"moe_intermediate_size": 128}),
+        (4, "llama", {"attention_bias": True, "mlp_bias": True}),
+    ],
+)
+def test_sharded_output_matches_transformers_and_each_device_holds_its_share(
+    tmp_path, count, family, fields
+):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    checkpoint = write_checkpoint(tmp_path, family, **HEADS, **fields)
+    code = f"import json, sys, {__name__} as t; print(json.dumps(t.report(sys.argv[1], {count})))"
+    environment = os.environ | {
+        "JAX_NUM_CPU_DEVICES": str(count),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [sys.executable, "-c", code, resolve_bundle(str(checkpoint))]
+    found = json.loads(subprocess.check_output(command, env=environment))
+
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    logits = model(torch.tensor([PROMPT + found["tokens"][:-1]])).logits[0, -6:].detach()
+    expected = logits.log_softmax(-1)[range(6), found["tokens"]].numpy()
+    assert np.abs(expected - found["logprobs"]).mean() < 0.02
+    assert found["pool_shares"] == [1 / count] * count
+    assert found["weight_share"] < 1.2 / count
+    assert found["blocks_move"]
+
+
+def rewrite(bundle, count, dump=None):
+    program, options = (
+        load_program(bundle),
+        SessionOptions(platform="cpu", threads=1, tensor_parallel_size=count),
+    )
+    return Compiler(program, options, SessionConfig.from_program(program, options)).rewrite(
+        dump=dump
+    )
+
+
+def test_only_the_logits_are_gathered(tiny_bundle, tmp_path):
+    rewrite(tiny_bundle, 2, tmp_path)
+    text = (tmp_path / "02-shard.mlir").read_text()
+    (gather,) = (line for line in text.splitlines() if "all_gather" in line)
+    assert gather.endswith("x272xf32>")
+    assert text.count("all_reduce") == 1 + 2 * 2  # the embedding, then two a layer
+
+
+def test_a_size_that_does_not_divide_the_heads_is_refused(tiny_bundle):
+    with pytest.raises(
+        ValueError, match="does not divide the model's 2 KV heads; choose one of 1, 2"
+    ):
+        rewrite(tiny_bundle, 3)
+
+
+def test_more_devices_than_there_are_is_refused(tiny_bundle):
+    with pytest.raises(ValueError, match="JAX_NUM_CPU_DEVICES=64"):
+        Session(tiny_bundle, SessionOptions(platform="cpu", tensor_parallel_size=64))
