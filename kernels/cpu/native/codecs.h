@@ -133,19 +133,20 @@ HLOSERVE_INLINE void WithReader(Codec codec, auto&& run) {
   }
 }
 
+template <int kStep = 1>
+HLOSERVE_INLINE Floats HadamardOfLanes(Floats v) {
+  Floats other = Swap<kStep>(v);
+  v = (Iota<Ints>() & kStep) == 0 ? other + v : other - v;
+  if constexpr (2 * kStep < kLanes) return HadamardOfLanes<2 * kStep>(v);
+  return v;
+}
+
 // The orthonormal Hadamard transform of one group, which is its own inverse. Turning weights and
 // activations alike keeps their dot product, and spreads outliers before they are rounded.
 HLOSERVE_INLINE void Hadamard(float* values) {
   constexpr int kCount = kQuantGroup / kLanes;
   Floats v[kCount];
-  for (int i = 0; i < kCount; ++i) {
-    v[i] = Load(values + i * kLanes) * 0.125f;
-#pragma GCC unroll 4
-    for (int step = 1; step < kLanes; step *= 2) {
-      Floats other = __builtin_shuffle(v[i], Iota<Ints>() ^ step);
-      v[i] = (Iota<Ints>() & step) == 0 ? other + v[i] : other - v[i];
-    }
-  }
+  for (int i = 0; i < kCount; ++i) v[i] = HadamardOfLanes(Load(values + i * kLanes) * 0.125f);
   for (int step = 1; step < kCount; step *= 2) {
     for (int i = 0; i < kCount; ++i) {
       if (i & step) continue;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -76,11 +77,18 @@ HLOSERVE_INLINE T Iota() {
   return value;
 }
 
-template <class Combine>
+// Each lane i takes the value of lane i ^ kStep.
+template <int kStep>
+HLOSERVE_INLINE Floats Swap(Floats v) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Floats{v[kLane ^ kStep]...};
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
+template <int kStep = kLanes / 2, class Combine>
 HLOSERVE_INLINE float Reduce(Floats v, Combine combine) {
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    v = combine(v, __builtin_shuffle(v, Iota<Ints>() ^ half));
-  }
+  v = combine(v, Swap<kStep>(v));
+  if constexpr (kStep > 1) return Reduce<kStep / 2>(v, combine);
   return v[0];
 }
 HLOSERVE_INLINE float Sum(Floats v) {
@@ -169,8 +177,12 @@ HLOSERVE_INLINE void SetFloatMode(uint64_t mode) { _mm_setcsr(mode); }
 constexpr uint64_t kFlushSubnormals = 0x9fc0;
 #else
 HLOSERVE_INLINE void Pause() { asm volatile("yield"); }
-HLOSERVE_INLINE uint64_t FloatMode() { return __builtin_aarch64_get_fpcr(); }
-HLOSERVE_INLINE void SetFloatMode(uint64_t mode) { __builtin_aarch64_set_fpcr(mode); }
+HLOSERVE_INLINE uint64_t FloatMode() {
+  uint64_t mode;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+HLOSERVE_INLINE void SetFloatMode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
 constexpr uint64_t kFlushSubnormals = 1 << 24;
 #endif
 
