@@ -8,7 +8,8 @@ from hloserve.models.checkpoints.checkpoint import Checkpoint
 from hloserve.models.checkpoints.hub import download_checkpoint
 from hloserve.models.checkpoints.layout import CONFIG_FILE, checked_block_size, is_bundle
 from hloserve.models.checkpoints.locate import local_folder, require_config
-from hloserve.models.exporting.bundle import read_text_files, staged, write_bundle
+from hloserve.models.checkpoints.text_side import read_text_files
+from hloserve.models.exporting.bundle import staged, write_bundle
 from hloserve.models.exporting.program import trace_program
 from hloserve.models.exporting.weight_tree import WeightTree
 

@@ -14,7 +14,8 @@ from hloserve.models.checkpoints.hub import download_text_files
 from hloserve.models.checkpoints.layout import checked_block_size
 from hloserve.models.checkpoints.locate import local_folder
 from hloserve.models.checkpoints.tensors import DTYPES, PIECE_BYTES
-from hloserve.models.exporting.bundle import read_text_files, staged, write_bundle
+from hloserve.models.checkpoints.text_side import read_text_files
+from hloserve.models.exporting.bundle import staged, write_bundle
 from hloserve.models.exporting.program import Step, trace_program
 from hloserve.models.exporting.weight_tree import WeightTree
 

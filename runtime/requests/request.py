@@ -44,6 +44,7 @@ class Request:
     params: SamplingParams = field(default_factory=SamplingParams)
     eos_token_ids: Collection[int] = ()
     cache_salt: str | None = None  # requests share cached blocks only under the same salt
+    priority: int = 0  # a lower one starts sooner, and is preempted later
 
     # The token forms of `params.bad_words`, `.structured_outputs` and `.stop`. A factory gets the
     # index of a choice, on the engine's thread, when that choice first needs it.
@@ -71,6 +72,8 @@ def check_request(request: Request, vocab_size: int, max_model_len: int, pool_to
             f"cache_salt is {reprlib.repr(salt)}; it must be a string of at most "
             f"{MAX_SALT_LENGTH:,} characters"
         )
+    if type(request.priority) is not int:
+        raise HloserveError(f"priority is {reprlib.repr(request.priority)}; give a whole number")
     for name, hook in (
         ("stop", request.make_stop_check),
         ("bad_words", request.bad_word_ids),
