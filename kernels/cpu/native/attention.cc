@@ -52,7 +52,10 @@ void PrepareHead(const Attention& op, const Heads& from, int64_t token, int64_t 
   if (op.rotary) Rotate(out, op.rotary + token * op.head_dim, op.head_dim, out);
 }
 
-Halves Saturate(Floats v) { return Narrow(Min(Max(v, Splat(-65504.f)), Splat(65504.f))); }
+// What is not finite becomes NaN, so that it reaches the logits and fails its request.
+Halves Saturate(Floats v) {
+  return Narrow(v - v == 0 ? Min(Max(v, Splat(-65504.f)), Splat(65504.f)) : Splat(NAN));
+}
 
 void WriteKv(const Attention& op, const Sequence& sequence) {
   thread_local Scratch scratch;
@@ -189,12 +192,18 @@ void Attend(const Attention& op, const Sequence& sequence, int64_t first_query) 
           mixed + d / kLanes * kCount);
     }
   }
+  Floats nans = {};
   for (int r = 0; r < kCount; ++r) {
     float* out = op.out + (token(r) * op.heads + head(r)) * head_dim;
     for (int64_t d = 0; d < head_dim; d += kLanes) {
       Floats sum = mixed[(d / kChunk * kCount + r) * kVectors + d % kChunk / kLanes];
       StoreUpTo(sum / totals[r], out + d, head_dim - d);
+      nans += sum - sum;
     }
+  }
+  // A weight of zero does not hide a NaN, so one may have spread to a query that cannot see it.
+  if (kCount > 1 && Sum(nans) != 0) {
+    for (int r = 0; r < kCount; ++r) Attend<1>(op, sequence, first_query + r);
   }
 }
 

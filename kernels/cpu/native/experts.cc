@@ -17,7 +17,7 @@ void Route(const Experts& op, int64_t row, Choice* chosen) {
   thread_local Scratch scratch;
   const float* logits = op.router_logits + row * op.num_experts;
   auto rank = [&](int64_t e) {
-    return std::pair(std::isnan(logits[e]) ? INFINITY : -logits[e], e);
+    return std::pair(std::isnan(logits[e]) ? -INFINITY : -logits[e], e);  // so that a NaN shows
   };
   int64_t* order = scratch.Get<int64_t>(op.num_experts);
   std::iota(order, order + op.num_experts, 0);

@@ -34,19 +34,18 @@ void linear(const Call& call) {
   });
 }
 
-// (ids). With `clamp`, an id out of range means what it does to a plain gather.
+// (ids). An id out of range gives NaN, which fails only its own request. With `clamp`, it means
+// what it does to a plain gather.
 void embedding(const Call& call) {
   auto ids = call.Rows(call.operand<int32_t>(0), 1);
   auto out = call.Rows(call.result(0));
   const Matrix& matrix = call.weights.matrix(call.integer("matrix"), out.width());
-  auto output = [&](int64_t row) {
-    return std::clamp<int64_t>(ids.data[row], 0, matrix.outputs - 1);
-  };
-  for (int64_t row = 0; row < call.rows; ++row) {
-    Require(output(row) == ids.data[row] || call.integer("clamp"), "a token id is out of range");
-  }
-  ForRows(call, out.width() * kLanes,
-          [&](int64_t row) { ReadOutput(matrix, output(row), out.row(row)); });
+  bool clamps = call.integer("clamp");
+  ForRows(call, out.width() * kLanes, [&](int64_t row) {
+    int64_t output = std::clamp<int64_t>(ids.data[row], 0, matrix.outputs - 1);
+    if (clamps || output == ids.data[row]) return ReadOutput(matrix, output, out.row(row));
+    std::fill_n(out.row(row), out.width(), NAN);
+  });
 }
 
 // (x)
@@ -70,8 +69,6 @@ void rotary_table(const Call& call) {
   auto frequencies = call.operand(1);
   auto out = call.Rows(call.result(0), 2 * frequencies.size);
   float scale = call.number("scale");
-  for (int32_t position : positions.span().first(call.rows))
-    Require(position >= 0, "a position is negative");
   ForRows(call, 16 * out.width(), [&](int64_t row) {
     for (int64_t i = 0; i < frequencies.size; ++i) {
       float angle = positions.data[row] * frequencies.data[i];

@@ -26,7 +26,7 @@ void Convert(float* values, QuantInputs& out) {
   Floats peak = {}, total = {};
   for (int i = 0; i < kQuantGroup; i += kLanes)
     peak = Max(peak, Max(Load(values + i), -Load(values + i)));
-  out.scale = Largest(peak) / 127;
+  out.scale = Largest(peak) / 127;  // the transform has spread any NaN to every value
   float inverse = out.scale > 0 ? 1 / out.scale : 0;
   for (int i = 0; i < kQuantGroup; i += kLanes) {
     Ints levels = Round(Load(values + i) * inverse);

@@ -130,12 +130,12 @@ HLOSERVE_INLINE Floats Widen(Halves h) {
   Words normal = (size << 13) + (size >= 0x7c00 ? 224u << 23 : 112u << 23);
   return (Floats)((size < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
 }
-HLOSERVE_INLINE Halves Narrow(Floats v) {  // for finite values in f16's range
+HLOSERVE_INLINE Halves Narrow(Floats v) {  // for NaN, and values in f16's range
   Words size = (Words)v & 0x7fffffff;
   Words subnormal = (Words)((Floats)size + 0.5f) - 0x3f000000;  // the addition does the rounding
   Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
   Words bits = (size < 113u << 23 ? subnormal : normal) | ((Words)v >> 16 & 0x8000);
-  return __builtin_convertvector(bits, Halves);
+  return __builtin_convertvector(v == v ? bits : 0x7e00, Halves);
 }
 #else
 constexpr int kWeightOffset = 0;

@@ -33,6 +33,18 @@ def test_kv_saturates_instead_of_overflowing(build):
     check_saturation(case, kernel_for(case, build))
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("operand", [1, 2], ids=["key", "value"])
+def test_what_is_not_finite_reaches_the_queries_that_see_it_and_no_other(build, operand, bad):
+    case = Case.make(*SHAPES[0])
+    kernel = kernel_for(case, build)
+    clean, _ = kernel(*case.operands([(3, 0, 20)], case.pool.copy()))
+    case.sequences[3][operand][15, 0, 0] = bad
+    mixed, _ = kernel(*case.operands([(3, 0, 20)], case.pool.copy()))
+    np.testing.assert_array_equal(mixed[:15], clean[:15])
+    assert np.isnan(mixed[15:20, 0, 0]).all()
+
+
 def test_values_round_to_f16_as_numpy_rounds_them(build):
     case = Case.make(1, 1, 4096, 16, 0)
     random = np.random.default_rng(0)

@@ -67,27 +67,6 @@ def test_linear_refuses_shapes_that_disagree(call, operands, result, changes, me
 @pytest.mark.parametrize(
     ("kernel", "operands", "results", "attributes", "message"),
     [
-        (
-            "embedding",
-            [ints(0, 10)],
-            [floats(2, 20)],
-            {"matrix": 0, "clamp": 0},
-            "id is out of range",
-        ),
-        (
-            "embedding",
-            [ints(-1, 0)],
-            [floats(2, 20)],
-            {"matrix": 0, "clamp": 0},
-            "id is out of range",
-        ),
-        (
-            "rotary_table",
-            [ints(0, -1), floats(4)],
-            [floats(2, 8)],
-            {"scale": np.float32(1)},
-            "negative",
-        ),
         ("rotary", [floats(2, 12), floats(2, 8)], [floats(2, 12)], {}, "does not match its heads"),
         ("select_rows", [floats(3, 4), ints(0, 2)], [floats(2, 4), ints(0)], {}, "out of range"),
         (
@@ -102,6 +81,11 @@ def test_linear_refuses_shapes_that_disagree(call, operands, result, changes, me
 def test_other_kernels_refuse_bad_operands(call, kernel, operands, results, attributes, message):
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         call(kernel, operands, results, **attributes)
+
+
+def test_an_id_outside_its_table_spoils_only_its_own_row(call):
+    (out,) = call("embedding", [ints(10, 9, -1)], [floats(3, 20)], rows=3, matrix=0, clamp=0)
+    np.testing.assert_array_equal(out[:, 0], [np.nan, 1, np.nan])
 
 
 @pytest.mark.parametrize(
