@@ -13,6 +13,14 @@ from hloserve.models.checkpoints.tensors import FLOAT_DTYPES, Span, StoredTensor
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
+# Tensors that play no part in choosing the next token: tables and masks that are computed anyway,
+# scales for an 8-bit KV cache, heads for training or drafting, and a library's empty bookkeeping.
+_HARMLESS = re.compile(
+    r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
+    r"|\.(masked_bias|[kv]_scale|kv_scale|_extra_state)$"
+    r"|^(v_head|value_head|score|mtp|mtp_layers|medusa_head)\."
+)
+
 logger = logging.getLogger(__name__)
 
 
@@ -71,16 +79,17 @@ class Checkpoint:
         return is_same
 
     def take(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, StoredTensor]:
-        """Returns the tensors of these names and shapes, and warns of any left over."""
+        """Returns the tensors of these names and shapes, and refuses any left over that matter."""
         unused = set(self._tensors)
         taken = {
             name: (self._stacked if len(shape) == 3 else self._single)(name, shape, unused)
             for name, shape in shapes.items()
         }
-        if names := sorted(name for name in unused if not name.endswith("rotary_emb.inv_freq")):
-            logger.warning(
-                "config.json has no place for %d tensors of %s, such as %s; they are left out",
-                *(len(names), self._folder, names[0]),
+        if names := sorted(name for name in unused if not _HARMLESS.search(name)):
+            raise HloserveError(
+                f"{self._folder} has {len(names)} tensors that its config.json has no place for, "
+                f"such as {names[0]}, so the answers would be wrong; check that both come from "
+                "the same model, or remove those tensors"
             )
         return taken
 

@@ -58,6 +58,7 @@ class YarnRope(LinearRope):
     """Slows frequencies on a ramp from `beta_fast` turns to `beta_slow`, and sharpens attention."""
 
     attention_factor: PositiveFloat | None = None
+    attn_factor: PositiveFloat = 1  # multiplies the attention factor, as in vLLM
     beta_fast: PositiveFloat = 32
     beta_slow: PositiveFloat = 1
     mscale: float = 0
@@ -77,6 +78,9 @@ class YarnRope(LinearRope):
 
     @property
     def scale(self) -> float:
+        return self.attn_factor * self._usual_scale()
+
+    def _usual_scale(self) -> float:
         growth = 0.1 * math.log(max(self.factor, 1))
         if self.attention_factor:
             return self.attention_factor

@@ -61,6 +61,12 @@ def test_yarn_added_by_hand_lengthens_the_context(read):
     assert read(max_position_embeddings=40960, rope_scaling=YARN).max_model_len == 131072
 
 
+def test_attn_factor_multiplies_yarns_attention_factor(read):
+    rope = read(rope_scaling=YARN | {"attn_factor": 0.8782488562869419}).rope
+    assert rope.scale == pytest.approx(1)
+    assert read(rope_scaling=YARN | {"attn_factor": 0.5, "attention_factor": 3}).rope.scale == 1.5
+
+
 def test_window_counts_only_when_switched_on(read):
     fields = {"model_type": "qwen2", "sliding_window": 9, "max_window_layers": 3}
     assert [read(**fields).window(layer) for layer in range(4)] == [0, 0, 0, 0]

@@ -127,11 +127,24 @@ def test_fused_experts_give_the_same_bundle(tmp_path):
     assert contents(exported(checkpoint)) == expected
 
 
-def test_surprising_tensors_are_reported(checkpoint, caplog):
-    edit_weights(checkpoint, lambda all: all | {HEAD: -all[TABLE], "value.weight": all[QUERY]})
+def test_a_config_of_fewer_layers_than_the_weights_is_refused(checkpoint):
+    config = json.loads((checkpoint / "config.json").read_text())
+    (checkpoint / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+    with pytest.raises(HloserveError, match=r"11 tensors .* no place for, such as layers\.1\."):
+        exported(checkpoint)
+
+
+def test_harmless_tensors_are_left_out(checkpoint):
+    expected = contents(exported(checkpoint))
+    names = ("v_head.summary.weight", "model.layers.0.self_attn.k_scale", "mtp.fc.weight")
+    edit_weights(checkpoint, lambda all: all | {name: all[QUERY].copy() for name in names})
+    assert contents(exported(checkpoint)) == expected
+
+
+def test_a_tied_head_that_differs_is_used_and_reported(checkpoint, caplog):
+    edit_weights(checkpoint, lambda all: all | {HEAD: -all[TABLE]})
     assert HEAD in load_file(exported(checkpoint) / "weights.safetensors")
     assert "lm_head.weight differs" in caplog.text
-    assert "value.weight" in caplog.text
 
 
 def test_eos_comes_from_the_config_when_there_is_no_other_and_templates_are_kept(checkpoint):
