@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator
 
 from hloserve.runtime.scheduling.block_pool import BlockPool
+from hloserve.runtime.scheduling.budget import StepLimits
 from hloserve.runtime.scheduling.prefix_cache import root_hash
-from hloserve.runtime.scheduling.scheduler import Scheduler, StepLimits
+from hloserve.runtime.scheduling.scheduler import Scheduler
 from hloserve.runtime.scheduling.sequence import TokenSequence
 
 PROMPT_TOKENS, NEW_TOKENS = 384, 64

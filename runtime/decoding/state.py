@@ -4,17 +4,18 @@ import hashlib
 import math
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from hloserve.common.errors import HloserveError
+from hloserve.runtime.decoding.bad_words import BadWords
 from hloserve.runtime.requests.outputs import FinishReason, Output, Timings, TokenLogprobs
 from hloserve.runtime.requests.request import Constraint, Request, StopCheck
 from hloserve.runtime.requests.sampling_params import NEUTRAL
-from hloserve.runtime.sampling.sampler import NO_TOKEN, Draw
+from hloserve.runtime.sampling.sampler import NO_TOKEN, Draw, bias_arrays
 from hloserve.runtime.scheduling.sequence import TokenSequence
 
 
@@ -22,8 +23,15 @@ class ChoiceGroup:
     """What a request's choices share."""
 
     def __init__(
-        self, request: Request, on_output: Callable[[Output], None], max_tokens: int, root: bytes
+        self,
+        request: Request,
+        on_output: Callable[[Output], None],
+        max_tokens: int,
+        root: bytes,
+        bad_words: BadWords | None = None,
+        caller: object = None,
     ) -> None:
+        self.bad_words, self.caller = bad_words, caller
         # A copy, so that the caller's later changes cannot undo the checks.
         self.request = replace(request, prompt_token_ids=tuple(request.prompt_token_ids))
         self.on_output, self.max_tokens, self.root = on_output, max_tokens, root
@@ -32,22 +40,15 @@ class ChoiceGroup:
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
         eos_token_ids = () if params.ignore_eos else request.eos_token_ids
         self.stop_token_ids = frozenset((*params.stop_token_ids, *eos_token_ids))
+        self.has_hooks = bool(
+            request.make_constraint or request.make_stop_check or request.bad_word_ids
+        )
+        self.bias = bias_arrays(params)
         self.arrived_s = time.perf_counter()
         self.cached_tokens: int | None = None  # known once it first runs
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.kv_lease = request.kv_lease  # until it has been tried
-        # The bad words' last tokens, by the length of what leads up to them, then by that.
-        self._bad_endings: dict[int, dict[tuple[int, ...], list[int]]] = {}
-        for *lead, last in request.bad_word_ids:
-            self._bad_endings.setdefault(len(lead), {}).setdefault(tuple(lead), []).append(last)
         self.choices = [ChoiceState(self, index) for index in range(params.n)]
-
-    def bad_next_tokens(self, token_ids: Sequence[int]) -> list[int]:
-        return [
-            token_id
-            for length, endings in self._bad_endings.items()
-            for token_id in endings.get(tuple(token_ids[len(token_ids) - length :]), ())
-        ]
 
 
 class ChoiceState:
@@ -61,6 +62,7 @@ class ChoiceState:
         self.error: Exception | None = None
         self.scheduled_s: float | None = None
         self.new_logprobs: list[TokenLogprobs] = []
+        self.hooks_s = 0.0  # spent on its tokens by the host, since the engine last asked
         self.done = False  # its last output has gone
         self._key = int.from_bytes(hashlib.sha256(f"{group.seed} {index}".encode()).digest()[:8])
         self._new_token_ids: list[int] = []
@@ -73,7 +75,9 @@ class ChoiceState:
     def start(self) -> TokenSequence:
         group = self.group
         scores = group.params.prompt_logprobs is not None and self.index == 0
-        self.sequence = TokenSequence(group.request.prompt_token_ids, group.root, scores)
+        self.sequence = TokenSequence(
+            group.request.prompt_token_ids, group.root, scores, group.request.priority, group.caller
+        )
         self.started = True
         return self.sequence
 
@@ -100,18 +104,27 @@ class ChoiceState:
     def draw_after(self, token_ids: Any, row: int, mask: np.ndarray | None = None) -> Draw:
         """Describes the token after `token_ids`, which may end in a draft."""
         group = self.group
-        banned = group.bad_next_tokens(token_ids)
+        banned = group.bad_words.after(token_ids) if group.bad_words else []
         if len(token_ids) - group.num_prompt_tokens < group.params.min_tokens:
             banned += group.stop_token_ids
-        return Draw(row, group.params, self._key, token_ids, group.num_prompt_tokens, banned, mask)
+        return Draw(
+            row,
+            group.params,
+            self._key,
+            token_ids,
+            group.num_prompt_tokens,
+            banned,
+            mask,
+            group.bias,
+        )
 
     def accept(self, token_id: int) -> None:
         """Appends a final token, and sees whether it ends the choice. It calls hooks too."""
         group = self.group
         if token_id == NO_TOKEN:
             raise HloserveError(
-                "no token can come next: structured_outputs, bad_words and min_tokens together "
-                "forbid them all, or the model's logits are not finite"
+                "no token can come next: the model's logits are not finite, or "
+                "structured_outputs, bad_words and min_tokens together forbid every token"
             )
         self.sequence.token_ids.append(token_id)
         self._new_token_ids.append(token_id)

@@ -1,15 +1,18 @@
 """Turns one step's logits into its choices' next tokens and log-probabilities."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from hloserve.runtime.decoding.state import ChoiceState
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.requests.outputs import TokenLogprobs
 from hloserve.runtime.sampling.sampler import Draw, Query, Sampler
 from hloserve.runtime.scheduling.sequence import Chunk
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -73,10 +76,8 @@ def _score_prompt(work: Work, logits: Any, sampler: Sampler) -> None:
 def describe_draws(works: Sequence[Work]) -> list[tuple[Work, Draw]]:
     drawing = []
     for work in works:
-        try:
-            drawing.append((work, work.choice.draw(work.row)))
-        except Exception as error:
-            work.choice.fail(error)
+        if draw := _call_hooks(work.choice, work.choice.draw, work.row):
+            drawing.append((work, draw))
     return drawing
 
 
@@ -89,10 +90,8 @@ def accept_draws(
     scoring: list[tuple[ChoiceState, Query]] = []
     continuing = []
     for (work, draw), token_id in zip(drawing, token_ids, strict=True):
-        try:
-            work.choice.accept(token_id)
-        except Exception as error:
-            work.choice.fail(error)
+        _call_hooks(work.choice, work.choice.accept, token_id)
+        if work.choice.error is not None:
             continue
         if draw.params.logprobs is not None:
             scoring.append((work.choice, Query(work.row, token_id, draw.params.logprobs)))
@@ -105,3 +104,15 @@ def accept_draws(
         for (choice, _), scored in zip(scoring, results, strict=True):
             choice.record(scored, of_prompt=False)
     return [work for work in continuing if not work.choice.finish_reason]
+
+
+def _call_hooks(choice: ChoiceState, call: Callable[[int], T], argument: int) -> T | None:
+    """A request's own code fails only that request, and its time is charged to it."""
+    start_s = time.perf_counter()
+    try:
+        return call(argument)
+    except Exception as error:
+        choice.fail(error)
+        return None
+    finally:
+        choice.hooks_s += time.perf_counter() - start_s

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from hloserve.runtime.decoding.state import ChoiceGroup, ChoiceState
 from hloserve.runtime.decoding.work import Work, decode
+from hloserve.runtime.engine.host_share import HostShare
 from hloserve.runtime.engine.kv_mover import KVMover
 from hloserve.runtime.engine.options import EngineOptions
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.requests.outputs import FinishReason
 from hloserve.runtime.sampling.sampler import Sampler
 from hloserve.runtime.scheduling.block_pool import BlockPool
-from hloserve.runtime.scheduling.scheduler import Scheduler, StepLimits
+from hloserve.runtime.scheduling.budget import StepLimits
+from hloserve.runtime.scheduling.scheduler import Scheduler
 from hloserve.runtime.scheduling.sequence import Plan, TokenSequence
 from hloserve.runtime.speculation.speculator import Speculator
 
@@ -46,6 +48,7 @@ class EngineCore:
             config.max_num_logits,
         )
         self.scheduler = Scheduler(limits, self.pool, self._start_load)
+        self._host_share, self._planned_s = HostShare(), 0.0
         self._groups: dict[ChoiceGroup, None] = {}
         self._choices: dict[TokenSequence, ChoiceState] = {}  # those in the scheduler
 
@@ -79,6 +82,8 @@ class EngineCore:
 
     def _plan(self) -> tuple[list[Work], int]:
         """The step's works, and how many sequences were preempted for them."""
+        self._planned_s = time.perf_counter()
+        self._host_share.rest(self._choices[s] for s in self.scheduler.running if not s.loading)
         plan = self.scheduler.plan()
         self.counts["preemptions"] += plan.num_preempted
         works = self._assign(plan)
@@ -123,7 +128,9 @@ class EngineCore:
             self.counts["accepted_draft_tokens"] += work.num_accepted
 
     def _report_news(self, works: list[Work]) -> None:
-        for choice in (work.choice for work in works):
+        choices = [work.choice for work in works]
+        self._host_share.charge(choices, time.perf_counter() - self._planned_s)
+        for choice in choices:
             if choice.has_news and not choice.done:
                 self._report(choice)
                 if choice.error is not None:
@@ -159,7 +166,11 @@ class EngineCore:
             return None
         if healthy and group.request.export_kv and choice.index == 0:
             lease = self.mover.export(group, choice.sequence)
-        self.mover.save(choice.sequence)
+        if choice.finish_reason == "error":  # its own blocks may hold a NaN
+            cached = (group.cached_tokens or 0) // self._session.config.block_size
+            self.pool.forget(choice.sequence.block_ids[cached:])
+        else:
+            self.mover.save(choice.sequence)
         self.scheduler.remove(choice.sequence)
         if self._speculator:
             self._speculator.forget(choice)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
+from hloserve.runtime.decoding.bad_words import BadWords
 from hloserve.runtime.decoding.state import ChoiceGroup
 from hloserve.runtime.engine.core import EngineCore
 from hloserve.runtime.engine.options import EngineOptions
@@ -76,7 +77,13 @@ class Engine:
 
     def submit_all(self, submissions: Iterable[tuple[Request, OnOutput]]) -> list[RequestHandle]:
         """Queues all of the requests between the same two steps, or none of them."""
-        groups = [self._make_group(request, on_output) for request, on_output in submissions]
+        caller, groups = object(), []
+        indexed: dict[int, tuple[object, BadWords]] = {}  # by the list's id, as prompts share one
+        for request, on_output in submissions:
+            self.check(request)
+            if id(words := request.bad_word_ids) not in indexed:
+                indexed[id(words)] = words, BadWords(words)
+            groups.append(self._make_group(request, on_output, indexed[id(words)][1], caller))
 
         def add() -> None:
             for group in groups:
@@ -141,8 +148,9 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _make_group(self, request: Request, on_output: OnOutput) -> ChoiceGroup:
-        self.check(request)
+    def _make_group(
+        self, request: Request, on_output: OnOutput, bad_words: BadWords, caller: object
+    ) -> ChoiceGroup:
         params = request.params
         room = min(self.config.max_model_len, self._pool_tokens) - len(request.prompt_token_ids)
         default = max(self.config.max_tokens or room, params.min_tokens)
@@ -152,7 +160,9 @@ class Engine:
         root = root_hash(request.cache_salt) if caching else os.urandom(32)
         # A checkpoint may name an EOS id that its model cannot make.
         eos = [i for i in request.eos_token_ids if i in range(self.config.vocab_size)]
-        return ChoiceGroup(replace(request, eos_token_ids=eos), on_output, max_tokens, root)
+        return ChoiceGroup(
+            replace(request, eos_token_ids=eos), on_output, max_tokens, root, bad_words, caller
+        )
 
     def _run(self) -> None:
         error = None

@@ -79,3 +79,8 @@ def execute(executable: Executable, arguments: Sequence[jax.Array]) -> list[list
 
 def compiled_hlo(executable: Executable) -> bytes:
     return executable.hlo_modules()[0].as_serialized_hlo_module_proto()
+
+
+def release_host_memory() -> None:
+    """PJRT keeps the host array behind a dropped buffer until its next call."""
+    _jax.collect_garbage()

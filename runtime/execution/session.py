@@ -131,8 +131,10 @@ class Session:
         return best_library().profile()
 
     def close(self) -> None:
+        """Frees the weights and the pool."""
         self.kv_cache.close()
         self._executors = []
+        pjrt.release_host_memory()
 
     def __enter__(self) -> Self:
         return self

@@ -38,6 +38,7 @@ class HostTier:
 
     def close(self) -> None:
         self._splitter.shutdown()
+        self._blocks.clear()
 
 
 def _join_layers(copy: Future[Layers], index: int) -> np.ndarray:

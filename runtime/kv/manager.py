@@ -106,14 +106,14 @@ class KVCacheManager:
 
     def copy_to_host(self, block_ids: Iterable[int]) -> Future[Layers]:
         """Resolves to one uint8 array `[blocks, slice_byte_size]` a layer."""
-        pool, ids = self._pool, np.array(self._check(block_ids), np.int32)
+        ids, pool = np.array(self._check(block_ids), np.int32), self._pool
         started = pool.submit(lambda: pool.gather(ids, pool.staging(len(ids))))
         return self._copiers.submit(lambda: started.result()().layers)
 
     def copy_from_host(self, block_ids: Iterable[int], layers: Layers) -> Future[None]:
         """Writes what `copy_to_host` returned. Leave `layers` unchanged until it resolves."""
-        pool, layers = self._pool, list(layers)
         ids = np.array(self._check(block_ids, writing=True), np.int32)
+        pool, layers = self._pool, list(layers)
         expected = [f"uint8{[len(ids), size]}" for size in self.slice_byte_size]
         given = [f"{layer.dtype}{list(layer.shape)}" for layer in layers]
         if given != expected:
@@ -177,11 +177,14 @@ class KVCacheManager:
         )
 
     def close(self) -> None:
-        """Refuses new work, and waits for the copies and reads that it started."""
+        """Refuses new work, waits for the copies that it started, and lets go of the buffers."""
+        if self._closed:
+            return
         self._closed = True
         self.disable_transfers()
         self._copiers.shutdown()
         self._pool.flush()
+        del self._pool
 
     def __enter__(self) -> Self:
         return self

@@ -107,8 +107,8 @@ def transform(logits: jax.Array, draws: Sequence[Draw]) -> jax.Array:
 def _edits(draw: Draw) -> Iterator[tuple[int, Any, Any, float]]:
     """Each phase that changes this draw's scores: its distinct ids, what to add, and a ratio."""
     params = draw.params
-    if bias := params.logit_bias:
-        yield 0, list(bias), list(bias.values()), 1
+    if draw.bias:
+        yield 0, *draw.bias, 1
     if (repetition := params.repetition_penalty or 1.0) != 1:
         yield 1, np.unique(draw.token_ids), 0, repetition
     if params.presence_penalty or params.frequency_penalty:

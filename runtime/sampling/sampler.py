@@ -29,6 +29,7 @@ class Draw:
     num_prompt_tokens: int
     banned: Sequence[int] = ()
     allowed: np.ndarray | None = None  # see `Constraint.allowed_tokens`
+    bias: tuple[np.ndarray, np.ndarray] | None = None  # see `bias_arrays`
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,16 +83,24 @@ class HostSampler:
         return TokenLogprobs(query.token_id, logprob(query.token_id), top)
 
 
+def bias_arrays(params: SamplingParams) -> tuple[np.ndarray, np.ndarray] | None:
+    """The ids and values of `logit_bias`, made once for all of a request's draws."""
+    if not (bias := params.logit_bias):
+        return None
+    return np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
+
+
 def transform(logits: np.ndarray, draw: Draw) -> np.ndarray:
     """Applies the bias, the penalties and the masks, in that order, without changing `logits`."""
     params = draw.params
     repetition = params.repetition_penalty or 1.0
     penalized = repetition != 1 or params.presence_penalty or params.frequency_penalty
-    if not (params.logit_bias or penalized or draw.banned or draw.allowed is not None):
+    if not (draw.bias or penalized or draw.banned or draw.allowed is not None):
         return logits
     scores = logits.copy()
-    if bias := params.logit_bias:
-        scores[np.fromiter(bias, np.intp)] += np.fromiter(bias.values(), np.float32)
+    if draw.bias:
+        ids, values = draw.bias
+        scores[ids] += values
     if penalized:
         seen = np.array(draw.token_ids)
         if repetition != 1:

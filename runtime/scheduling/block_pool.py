@@ -54,6 +54,12 @@ class BlockPool:
             else:
                 self._freed.append(block_id)
 
+    def forget(self, block_ids: Iterable[int]) -> None:
+        """Takes blocks that the caller holds out of the prefix cache."""
+        for block_id in block_ids:
+            if block_id in self.cache:
+                self.cache.remove(block_id)
+
     def audit(self, held: Iterable[int]) -> None:
         """Asserts that `held` is every reference there is, and that each block is in one state."""
         assert Counter(held) == self._holders

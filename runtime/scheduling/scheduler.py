@@ -1,41 +1,17 @@
 """Decides what each step computes. A pure state machine: it runs nothing and reads no clock."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from itertools import islice
 
 from hloserve.runtime.scheduling.block_pool import BlockPool
+from hloserve.runtime.scheduling.budget import Budget, StepLimits
 from hloserve.runtime.scheduling.sequence import Chunk, Plan, TokenSequence
-
-
-@dataclass(frozen=True)
-class StepLimits:
-    block_size: int
-    max_tokens: int
-    max_rows: int
-    max_logits: int
-
-
-class _Budget:
-    """The chunks of a step so far, and what they leave."""
-
-    def __init__(self, limits: StepLimits) -> None:
-        self.tokens, self.logits = limits.max_tokens, limits.max_logits
-        self.chunks: list[Chunk] = []
-
-    def take(self, sequence: TokenSequence) -> None:
-        start = sequence.num_computed
-        first_logit = max(start, sequence.next_logit)
-        end = min(sequence.length, start + self.tokens, first_logit + self.logits)
-        if end > start and not sequence.loading:
-            num_logits = max(0, end - first_logit)
-            self.chunks.append(Chunk(sequence, start, end - start, num_logits))
-            self.tokens -= end - start
-            self.logits -= num_logits
+from hloserve.runtime.scheduling.waiting import WaitingQueue
 
 
 class Scheduler:
-    """First come, first served, under one budget for decodes and prefill chunks.
+    """Gives each step one budget: decodes take theirs first, and prompts share the rest.
 
     A running sequence holds blocks for all the tokens that it has, and none for future ones. A
     block enters the prefix cache only after the step that fills it, so no row reads what another
@@ -52,16 +28,15 @@ class Scheduler:
         self._limits, self._pool, self._start_load = limits, pool, start_load
         self._block_size = limits.block_size
         self.running: list[TokenSequence] = []  # oldest first
-        self.waiting: OrderedDict[TokenSequence, None] = OrderedDict()
+        self.waiting = WaitingQueue()
 
     def add(self, sequence: TokenSequence, first: bool = False) -> None:
         """The caller has checked that the sequence, at its longest, fits the pool alone."""
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=not first)
+        self.waiting.add(sequence, first)
 
     def remove(self, sequence: TokenSequence) -> None:
         if sequence in self.waiting:
-            del self.waiting[sequence]
+            self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
         self._pool.release(sequence.block_ids)
@@ -74,12 +49,20 @@ class Scheduler:
 
     def plan(self) -> Plan:
         num_preempted = self._grow_running()
-        budget = _Budget(self._limits)
-        for sequence in sorted(self.running, key=lambda sequence: sequence.num_pending > 1):
-            budget.take(sequence)
-        while not num_preempted and budget.tokens and budget.logits and self._admit():
-            budget.take(self.running[-1])
-        return Plan(_decodes_first(budget.chunks), num_preempted, budget.tokens, budget.logits)
+        budget, prompts = Budget(self._limits), {}
+        for sequence in self.running:
+            if sequence.loading or sequence.resting:
+                continue
+            if sequence.num_pending == 1:
+                budget.take_decode(sequence)
+            elif sequence.num_pending:
+                prompts[sequence] = sequence.num_pending
+        if not num_preempted and len(self.running) < self._limits.max_rows:
+            prompts |= self._newcomers()
+        if prompts:
+            self._share(budget, prompts)
+        chunks = _decodes_first(budget.chunks.values())
+        return Plan(chunks, num_preempted, budget.tokens, budget.logits)
 
     def add_drafts(self, plan: Plan, wanted: Mapping[TokenSequence, int]) -> Plan:
         """Extends chunks that reach their sequence's end. A draft takes only what is spare."""
@@ -127,7 +110,8 @@ class Scheduler:
         for sequence in list(self.running):
             while sequence.block_ids and not self._cover(sequence, sequence.length):
                 # A loader keeps its blocks to its end, so preempting for those would free nothing.
-                victim = next(other for other in reversed(self.running) if not other.loading)
+                holders = (other for other in reversed(self.running) if not other.loading)
+                victim = max(holders, key=lambda other: other.priority)
                 self.remove(victim)
                 self.add(victim, first=True)
                 num_preempted += 1
@@ -141,27 +125,57 @@ class Scheduler:
             sequence.block_ids += self._pool.allocate(missing)
         return True
 
-    def _admit(self) -> bool:
-        """Starts the first waiting sequence, if all of it fits."""
-        if not self.waiting or len(self.running) >= self._limits.max_rows:
+    def _share(self, budget: Budget, prompts: Mapping[TokenSequence, int]) -> None:
+        """The oldest prompt gets half, so it never starves. The rest goes to the shortest first.
+
+        `prompts` has the tokens that each has left, oldest first.
+        """
+        short = self._limits.short_tokens
+        gives_token = budget.chunks or min(prompts.values()) <= short
+        if gives_token and len({each.caller for each in (*budget.chunks, *prompts)}) > 1:
+            budget.work = min(budget.work, short)
+        by_urgency = sorted(prompts, key=lambda each: (each.priority, prompts[each]))
+        for turn, sequence in enumerate([next(iter(prompts)), *by_urgency]):
+            if sequence in self.waiting and (budget.is_spent or not self._admit(sequence)):
+                continue
+            if not sequence.loading:
+                budget.take_prompt(sequence, share=1 if turn else 0.5)
+
+    def _newcomers(self) -> dict[TokenSequence, int]:
+        """Those near the head of the queue that could start, with the tokens they would compute."""
+        found = {}
+        for sequence in islice(self.waiting, self._limits.max_rows):
+            if sequence.resting or (hits := self._hits(sequence)) is None:
+                continue
+            if not self._fits(sequence, hits):
+                break  # those behind it would take the room that it is waiting for
+            found[sequence] = sequence.length - len(hits) * self._block_size
+        return found
+
+    def _admit(self, sequence: TokenSequence) -> bool:
+        hits = self._hits(sequence)  # again, since each admission changes them
+        if hits is None or not self._fits(sequence, hits):
             return False
-        sequence, pool = next(iter(self.waiting)), self._pool
-        hashes = sequence.block_hashes(0, sequence.next_logit // self._block_size, self._block_size)
-        hits = pool.cache.match(hashes)
-        if len(hits) < len(hashes) and self._is_coming(len(hits), hashes[len(hits)]):
-            return False
-        num_shared = sum(pool.num_holders(block_id) > 0 for block_id in hits)
-        # A spare block for each running sequence keeps this one from being preempted at once.
-        needed = self._blocks_for(len(sequence.token_ids)) - num_shared + len(self.running)
-        if needed > pool.num_free:
-            return False
-        del self.waiting[sequence]
+        self.waiting.remove(sequence)
         self.running.append(sequence)
-        pool.retain(hits)
+        self._pool.retain(hits)
         sequence.block_ids, sequence.num_computed = hits, len(hits) * self._block_size
         self._cover(sequence, len(sequence.token_ids))
         sequence.loading = self._start_load(sequence)
         return True
+
+    def _hits(self, sequence: TokenSequence) -> list[int] | None:
+        """The cached blocks that it would start from, or None if waiting will bring more."""
+        hashes = sequence.block_hashes(0, sequence.next_logit // self._block_size, self._block_size)
+        hits = self._pool.cache.match(hashes)
+        is_early = len(hits) < len(hashes) and self._is_coming(len(hits), hashes[len(hits)])
+        return None if is_early else hits
+
+    def _fits(self, sequence: TokenSequence, hits: list[int]) -> bool:
+        num_shared = sum(self._pool.num_holders(block_id) > 0 for block_id in hits)
+        # A spare block for each running sequence keeps this one from being preempted at once.
+        needed = self._blocks_for(len(sequence.token_ids)) - num_shared + len(self.running)
+        return len(self.running) < self._limits.max_rows and needed <= self._pool.num_free
 
     def _is_coming(self, index: int, block_hash: bytes) -> bool:
         """Whether a running sequence is about to fill this block, so that waiting shares it."""
@@ -176,5 +190,5 @@ class Scheduler:
         return -(-num_tokens // self._block_size)
 
 
-def _decodes_first(chunks: list[Chunk]) -> list[Chunk]:
+def _decodes_first(chunks: Iterable[Chunk]) -> list[Chunk]:
     return sorted(chunks, key=lambda chunk: chunk.num_tokens + chunk.num_drafts > 1)

@@ -8,10 +8,20 @@ from hloserve.runtime.scheduling.prefix_cache import chain_hash
 
 
 class TokenSequence:
-    """Its owner appends to `token_ids` and sets `unread`. Only the scheduler changes the rest."""
+    """Its owner changes `token_ids`, `unread` and `resting`, and the scheduler the rest."""
 
-    def __init__(self, token_ids: Iterable[int], root: bytes, score_prompt: bool = False) -> None:
+    def __init__(
+        self,
+        token_ids: Iterable[int],
+        root: bytes,
+        score_prompt: bool = False,
+        priority: int = 0,
+        caller: object = None,
+    ) -> None:
         self.token_ids = array("i", token_ids)
+        self.priority = priority  # a lower one starts sooner, and is preempted later
+        self.caller = caller  # the same for sequences that were submitted together
+        self.resting = False  # it sits out the next step
         self.unread: tuple[int, ...] = ()  # stands for a next token that is still on the device
         self.block_ids: list[int] = []
         self.num_computed = 0  # tokens whose KV is in `block_ids`

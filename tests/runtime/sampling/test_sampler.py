@@ -6,7 +6,14 @@ import pytest
 from hloserve.runtime.decoding.state import ChoiceGroup
 from hloserve.runtime.requests.request import Request
 from hloserve.runtime.requests.sampling_params import NEUTRAL, SamplingParams
-from hloserve.runtime.sampling.sampler import NO_TOKEN, Draw, HostSampler, Query, transform
+from hloserve.runtime.sampling.sampler import (
+    NO_TOKEN,
+    Draw,
+    HostSampler,
+    Query,
+    bias_arrays,
+    transform,
+)
 
 FILTERS = [
     {},
@@ -22,7 +29,7 @@ FILTERS = [
 
 def make_draw(key=0, tokens=(1,), prompt=1, banned=(), allowed=None, **params):
     params = SamplingParams(**params).with_defaults(NEUTRAL)
-    return Draw(0, params, key, array("i", tokens), prompt, banned, allowed)
+    return Draw(0, params, key, array("i", tokens), prompt, banned, allowed, bias_arrays(params))
 
 
 def random_logits(size, seed=0, scale=3.0):

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from hloserve.runtime.scheduling.block_pool import BlockPool
+from hloserve.runtime.scheduling.budget import StepLimits
 from hloserve.runtime.scheduling.prefix_cache import root_hash
-from hloserve.runtime.scheduling.scheduler import Scheduler, StepLimits
+from hloserve.runtime.scheduling.scheduler import Scheduler
 from hloserve.runtime.scheduling.sequence import TokenSequence
 
 BLOCK = 4
@@ -17,8 +18,8 @@ def make(num_blocks=16, max_tokens=8, max_rows=4, max_logits=4):
     return Scheduler(StepLimits(BLOCK, max_tokens, max_rows, max_logits), pool), pool
 
 
-def add(scheduler, token_ids, salt=None, score=False):
-    sequence = TokenSequence(token_ids, root_hash(salt), score)
+def add(scheduler, token_ids, salt=None, score=False, priority=0, caller=None):
+    sequence = TokenSequence(token_ids, root_hash(salt), score, priority, caller)
     scheduler.add(sequence)
     return sequence
 
@@ -117,6 +118,79 @@ def test_scoring_skips_prefix_hits_and_keeps_to_the_logits_budget():
     assert [spans(run(scheduler)) for _ in range(3)] == [[(0, 4)], [(4, 8)], [(8, 9)]]
 
 
+def make_large():
+    return make(num_blocks=10_000, max_tokens=512, max_rows=8, max_logits=64)[0]
+
+
+def sizes(plan):
+    return {chunk.sequence: chunk.num_tokens for chunk in plan.chunks}
+
+
+def test_a_short_request_and_its_stream_get_short_steps_beside_a_long_prompt():
+    scheduler = make_large()
+    long = add(scheduler, range(6000), caller=1)
+    assert sizes(run(scheduler)) == {long: 512}
+    short = add(scheduler, [7] * 16, caller=2)
+    plans = [sizes(run(scheduler)) for _ in range(3)]
+    assert [plan[short] for plan in plans] == [16, 1, 1]
+    assert all(64 < plan[long] < 128 for plan in plans)
+    scheduler.remove(short)
+    assert sizes(run(scheduler))[long] > 400
+
+
+def test_prompts_of_one_caller_keep_whole_steps():
+    scheduler = make_large()
+    short, long = add(scheduler, [7] * 16), add(scheduler, range(6000))
+    assert sizes(run(scheduler)) == {short: 16, long: 496}
+
+
+def test_a_deep_prompt_takes_smaller_chunks():
+    scheduler = make_large()
+    long = add(scheduler, range(6000))
+    while long.num_computed < 4096:
+        run(scheduler)
+    assert sizes(run(scheduler)) == {long: 256}
+
+
+def test_a_flood_of_short_and_urgent_prompts_does_not_starve_a_long_one():
+    scheduler = make_large()
+    long = add(scheduler, range(2000), caller=1)
+    run(scheduler)
+    for step in range(40):
+        for index in range(4):
+            add(scheduler, [step] * 60, salt=str(index), priority=-1, caller=2)
+        for chunk in run(scheduler).chunks:
+            if chunk.num_logits and chunk.sequence is not long:
+                scheduler.remove(chunk.sequence)
+    assert long.num_computed >= 2000
+
+
+def test_a_twin_that_waits_to_share_a_prompt_holds_up_nobody():
+    scheduler = make_large()
+    long, _ = add(scheduler, range(6000)), add(scheduler, range(6000))
+    run(scheduler)
+    short = add(scheduler, [7] * 16)
+    assert sizes(run(scheduler)).keys() == {long, short}
+
+
+def test_a_lower_priority_starts_first():
+    scheduler, _ = make(max_rows=1)
+    late, first, second = (add(scheduler, [1], priority=p) for p in (1, -5, -5))
+    for sequence in (first, second, late):
+        assert sizes(run(scheduler)) == {sequence: 1}
+        scheduler.remove(sequence)
+
+
+def test_a_higher_priority_is_preempted_first_however_old():
+    scheduler, _ = make(num_blocks=4)
+    old = add(scheduler, [1, 2], priority=1)
+    run(scheduler)
+    add(scheduler, [3, 4])
+    while not run(scheduler).num_preempted:
+        pass
+    assert list(scheduler.waiting) == [old]
+
+
 def test_freed_blocks_are_reused_before_untouched_ones():
     pool = BlockPool(1_000_000)
     first = pool.allocate(3)
@@ -159,9 +233,10 @@ class Serving(RuleBasedStateMachine):
         salt=st.sampled_from([None, None, "a"]),
         score=st.booleans(),
         load=st.booleans(),
+        priority=st.integers(0, 1),
     )
-    def arrive(self, prompt, repeat, new, salt, score, load):
-        sequence = add(self.scheduler, prompt * repeat, salt, score)
+    def arrive(self, prompt, repeat, new, salt, score, load, priority):
+        sequence = add(self.scheduler, prompt * repeat, salt, score, priority)
         self.salts[sequence], self.next_logit[sequence] = salt, sequence.next_logit
         self.final_length[sequence] = min(len(prompt) * repeat + new, self.pool.num_blocks * BLOCK)
         if load:
