@@ -53,7 +53,7 @@ def alone(roomy_session):
 
 
 def together(engine):
-    unseeded = request(prompt(9, 9), 70, seed=None)
+    unseeded = request(prompt(9, 9), 130, seed=None)
     results = [bits(outputs) for outputs in engine.generate([unseeded, *CROWD])[1:]]
     wait_until_drained(engine)
     return results
