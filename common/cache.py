@@ -2,25 +2,29 @@
 
 An entry is the folder `KIND/KEY`, and counts only while the record beside it, which is written
 last, matches its files. So a killed build or a damaged file is a miss, never a wrong answer.
+Its users share a lock beside it, and only a process that has that lock alone may evict it.
 """
 
 import json
 import math
 import os
 import shutil
-import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hloserve.common.errors import HloserveError
+from hloserve.common.locks import locked
 
 DEFAULT_MAX_GB = 50
-IN_USE_S = 600  # a process may still be loading an entry this fresh, so it outlives the cap
 
-_RECORD, _LOCK = ".hloserve-entry", ".hloserve-lock"
+_RECORD, _USE_LOCK, _BUILD_LOCK = ".hloserve-entry", ".hloserve-lock", ".hloserve-build"
+
+Record = dict[str, Any]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,54 @@ class CacheEntry:
     last_used_s: float  # since the epoch
 
 
+class Holder(ExitStack):
+    """Keeps entries in the cache until it is closed, or its process dies."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._folders: set[Path] = set()
+
+    @staticmethod
+    def current() -> "Holder":
+        """The one whose `load` is running, or else one that lasts as long as the process."""
+        return loads[-1][0] if (loads := _loads.get()) else _process_holder
+
+    def load(self, read: Callable[[], T]) -> T:
+        """Holds each entry that `read` asks for. If one proves damaged, `read` gets it anew."""
+        rebuilt: set[Path] = set()
+        while True:
+            given: dict[Path, Record] = {}
+            token = _loads.set((*_loads.get(), (self, given)))
+            try:
+                return read()
+            except Exception:  # of any kind, since another process may be rebuilding it already
+                damaged = {folder for folder in given if _read_record(folder) != given[folder]}
+                if damaged <= rebuilt:
+                    raise
+                rebuilt |= damaged
+            finally:
+                _loads.reset(token)
+
+    def hold(self, folder: Path) -> None:
+        if folder not in self._folders:
+            with suppress(OSError):  # a read-only cache still serves
+                _make_parents(folder)
+                self.enter_context(locked(_beside(folder, _USE_LOCK), shared=True))
+                self._folders.add(folder)
+                self.callback(self._folders.discard, folder)
+
+
+# The calls of `Holder.load` that are running, outermost first, with the entries that each got.
+_loads: ContextVar[tuple[tuple[Holder, dict[Path, Record]], ...]] = ContextVar("loads", default=())
+_process_holder = Holder()
+
+
+def mark_damaged(folder: Path) -> None:
+    """If `folder` is an entry, makes it a miss."""
+    with suppress(OSError):
+        _beside(folder, _RECORD).unlink()
+
+
 class ArtifactCache:
     """The cache at $HLOSERVE_CACHE_DIR, of at most $HLOSERVE_CACHE_MAX_GB."""
 
@@ -43,6 +95,8 @@ class ArtifactCache:
     def find(self, kind: str, key: str) -> Path | None:
         """Returns the entry's folder if it is whole."""
         folder = self.root / kind / key
+        for holder, _ in _loads.get():
+            holder.hold(folder)
         record = _read_record(folder)
         try:
             if record is None or record["files"] != _list_files(folder):
@@ -51,6 +105,8 @@ class ArtifactCache:
             return None
         with suppress(OSError):  # a read-only cache still serves
             os.utime(_beside(folder, _RECORD))
+        for _, given in _loads.get():
+            given[folder] = record
         return folder
 
     def entry(self, kind: str, key: str, label: str, build: Callable[[Path], None]) -> Path:
@@ -58,23 +114,21 @@ class ArtifactCache:
         if found := self.find(kind, key):
             return found
         folder = self.root / kind / key
-        try:
-            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds executable code
-            with _lock(folder):
-                if not self.find(kind, key):
-                    _build(folder, label, build)
-        except OSError as error:
-            raise HloserveError(
-                f"cannot cache {label} in {self.root}: {error}; make room with "
-                "`hloserve cache clear`, or set HLOSERVE_CACHE_DIR to a writable folder"
-            ) from error
-        self._evict()
+        with Holder() as builder:
+            builder.hold(folder)
+            try:
+                _make_parents(folder)
+                with locked(_beside(folder, _BUILD_LOCK)):
+                    if not self.find(kind, key):
+                        _build(folder, label, build)
+                        self.find(kind, key)  # so that its holders know which build they got
+            except OSError as error:
+                raise HloserveError(
+                    f"cannot cache {label} in {self.root}: {error}; make room with "
+                    "`hloserve cache clear`, or set HLOSERVE_CACHE_DIR to a writable folder"
+                ) from error
+            self._evict()
         return folder
-
-    def discard(self, kind: str, key: str) -> None:
-        folder = self.root / kind / key
-        with _lock(folder):
-            _remove(folder)
 
     def entries(self) -> list[CacheEntry]:
         """Lists the entries, least recently used first."""
@@ -89,28 +143,22 @@ class ArtifactCache:
         return sorted(found, key=lambda entry: entry.last_used_s)
 
     def clear(self) -> None:
-        """Removes every entry that is not being built, and nothing else under the root."""
+        """Removes every entry that is not in use, and nothing else under the root."""
         for folder in self._folders():
-            with suppress(TimeoutError), _lock(folder, timeout_s=0):
-                _remove(folder)
+            _remove_unused(folder)
 
     def _folders(self) -> set[Path]:
-        marks = (path for suffix in (_RECORD, _LOCK) for path in self.root.glob(f"*/*{suffix}"))
+        marks = (path for suffix in (_RECORD, _USE_LOCK) for path in self.root.glob(f"*/*{suffix}"))
         return {path.with_suffix("") for path in marks}
 
     def _evict(self) -> None:
         for folder in self._folders():
-            if folder.exists() and _read_record(folder) is None:
-                with suppress(TimeoutError), _lock(folder, timeout_s=0):
-                    if _read_record(folder) is None:  # its builder was killed
-                        _remove(folder)
+            if _read_record(folder) is None:  # its builder may have been killed
+                _remove_unused(folder, unless=_read_record)
         entries = self.entries()
         excess = sum(entry.size_bytes for entry in entries) - self.max_bytes
         for entry in entries:
-            if excess <= 0 or time.time() - entry.last_used_s < IN_USE_S:
-                break
-            with suppress(TimeoutError), _lock(entry.path, timeout_s=0):
-                _remove(entry.path)
+            if excess > 0 and _remove_unused(entry.path):
                 excess -= entry.size_bytes
 
 
@@ -129,13 +177,12 @@ def _default_max_bytes() -> int:
 
 
 def _beside(folder: Path, suffix: str) -> Path:
-    return folder.with_name(folder.name + suffix)
+    return folder.parent / (folder.name + suffix)
 
 
-def _lock(folder: Path, timeout_s: float = -1) -> AbstractContextManager[Any]:
-    import filelock  # it imports asyncio, which a hit should not wait for
-
-    return filelock.FileLock(_beside(folder, _LOCK), timeout=timeout_s)
+def _make_parents(folder: Path) -> None:
+    folder.parents[1].mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds executable code
+    folder.parent.mkdir(exist_ok=True)
 
 
 def _list_files(folder: Path) -> dict[str, list[int]]:
@@ -143,7 +190,7 @@ def _list_files(folder: Path) -> dict[str, list[int]]:
     return {str(name): [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()}
 
 
-def _read_record(folder: Path) -> dict[str, Any] | None:
+def _read_record(folder: Path) -> Record | None:
     with suppress(OSError, ValueError):
         match json.loads(_beside(folder, _RECORD).read_bytes()):
             case {"label": str(), "files": dict()} as record:
@@ -167,3 +214,13 @@ def _remove(folder: Path) -> None:
     _beside(folder, _RECORD).unlink(missing_ok=True)
     if folder.exists():
         shutil.rmtree(folder)
+
+
+def _remove_unused(folder: Path, unless: Callable[[Path], object] = lambda _: False) -> bool:
+    with suppress(BlockingIOError), locked(_beside(folder, _USE_LOCK), wait=False):
+        if not unless(folder):
+            _remove(folder)
+            for suffix in (_BUILD_LOCK, _USE_LOCK):
+                _beside(folder, suffix).unlink(missing_ok=True)
+            return True
+    return False

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from hloserve.common.cache import ArtifactCache
+from hloserve.common.cache import ArtifactCache, Holder, mark_damaged
 from hloserve.common.errors import HloserveError
 
 _CHUNK_BYTES = 2 << 20  # a huge page, and still in cache when it is hashed
@@ -37,14 +37,18 @@ def cached_files(
             )
         (folder / _CHECKSUMS).write_text(json.dumps(checksums))
 
-    cache = ArtifactCache()
-    for _ in range(2):
-        folder = cache.entry(kind, key, label, write)
+    def read() -> list[np.ndarray]:
+        folder = ArtifactCache().entry(kind, key, label, write)
         with suppress(OSError, ValueError, TypeError):
             checksums = json.loads((folder / _CHECKSUMS).read_bytes())
             return [_read(folder / f"{n}.bin", sums, allocate) for n, sums in enumerate(checksums)]
-        cache.discard(kind, key)
-    raise HloserveError(f"{folder} does not read back as it was written; check the disk and memory")
+        mark_damaged(folder)
+        raise HloserveError(
+            f"{folder} does not read back as it was written; check the disk and memory"
+        )
+
+    with Holder() as holder:
+        return holder.load(read)
 
 
 def _read(path: Path, checksums: list[int], allocate: Callable[[int], np.ndarray]) -> np.ndarray:

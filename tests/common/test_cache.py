@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hloserve.common.cache import ArtifactCache
+from hloserve.common.cache import ArtifactCache, Holder, mark_damaged
 from hloserve.common.errors import HloserveError
 
 
@@ -75,7 +75,7 @@ def test_failed_build_leaves_nothing(tmp_path):
     assert not (tmp_path / "k" / "a").exists()
 
 
-def test_least_recently_used_entry_goes_first_but_a_fresh_one_stays(tmp_path):
+def test_least_recently_used_entry_goes_first(tmp_path):
     cache = ArtifactCache(tmp_path, max_bytes=300)
     for age, key in enumerate("abc"):
         cache.entry("k", key, "", Builder())
@@ -84,17 +84,66 @@ def test_least_recently_used_entry_goes_first_but_a_fresh_one_stays(tmp_path):
     cache.entry("k", "d", "", Builder())
     assert {entry.key for entry in cache.entries()} == {"a", "c", "d"}
     ArtifactCache(tmp_path, max_bytes=0).entry("k", "e", "", Builder())
-    assert {entry.key for entry in cache.entries()} == {"a", "d", "e"}
+    assert {entry.key for entry in cache.entries()} == {"e"}
 
 
-def test_clear_and_discard_remove_only_entries(tmp_path):
+def test_held_entry_outlives_the_cap_and_clear_however_old_it_is(tmp_path):
+    cache = ArtifactCache(tmp_path, max_bytes=0)
+    with Holder() as holder:
+        folder = holder.load(lambda: cache.entry("k", "a", "", Builder()))
+        os.utime(records(tmp_path, "a")[0], (0, 0))
+        cache.entry("k", "b", "", Builder())
+        cache.clear()
+        assert [entry.path for entry in cache.entries()] == [folder]
+    cache.clear()
+    assert list((tmp_path / "k").iterdir()) == []
+
+
+@pytest.mark.slow
+def test_entry_is_held_against_other_processes_until_its_user_dies(tmp_path):
+    script = """
+import pathlib, sys
+from hloserve.common.cache import ArtifactCache, Holder
+Holder.current().load(lambda: ArtifactCache(pathlib.Path(sys.argv[1])).find("k", "a"))
+print("held", flush=True)
+input()
+"""
+    cache, pipe = ArtifactCache(tmp_path), subprocess.PIPE
+    cache.entry("k", "a", "", Builder())
+    with subprocess.Popen(
+        [sys.executable, "-c", script, tmp_path], stdin=pipe, stdout=pipe
+    ) as user:
+        assert user.stdout.readline() == b"held\n"
+        cache.clear()
+        assert len(cache.entries()) == 1
+        user.kill()
+    cache.clear()
+    assert cache.entries() == []
+
+
+@pytest.mark.parametrize(("is_damage", "calls"), [(True, 2), (False, 1)])
+def test_a_load_that_fails_is_repeated_once_and_only_after_damage(tmp_path, is_damage, calls):
+    build, given = Builder(), []
+
+    def read():
+        given.append(ArtifactCache(tmp_path).entry("k", "a", "", build))
+        if is_damage:
+            mark_damaged(given[-1])
+        raise HloserveError("unreadable")
+
+    with Holder() as holder, pytest.raises(HloserveError, match="unreadable"):
+        holder.load(read)
+    assert build.calls == len(given) == calls
+
+
+def test_clear_removes_only_entries(tmp_path):
     notes = tmp_path / "k" / "mine" / "notes.txt"
     notes.parent.mkdir(parents=True)
     notes.write_text("keep")
     cache = ArtifactCache(tmp_path)
     for key in ("a", "b.1"):
         cache.entry("k", key, f"label {key}", Builder())
-    cache.discard("k", "a")
+    mark_damaged(tmp_path / "k" / "a")
     assert [(entry.label, entry.size_bytes) for entry in cache.entries()] == [("label b.1", 100)]
     cache.clear()
     assert cache.entries() == []

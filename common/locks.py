@@ -1,0 +1,32 @@
+"""File locks. The kernel drops one when its process dies, so none is ever stale."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    """Creates `path` if need be. Without `wait`, a lock that is taken raises BlockingIOError.
+
+    Whoever holds it alone may remove or replace the file.
+    """
+    access, mode = (os.O_RDONLY, fcntl.LOCK_SH) if shared else (os.O_RDWR, fcntl.LOCK_EX)
+    while True:
+        descriptor = os.open(path, access | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, mode if wait else mode | fcntl.LOCK_NB)
+            if _is_named(descriptor, path):
+                yield
+                return
+        finally:
+            os.close(descriptor)
+
+
+def _is_named(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
