@@ -32,12 +32,13 @@ def available_memory_bytes(root: Path = ROOT) -> int:
     """What can be had without swapping, within the container's limit."""
     limits = [_table(root / "proc/meminfo")["MemAvailable:"] * 1024]
     for group in _control_groups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        if limit.isdigit():
+        # Past memory.high a process is not killed, but it is slowed almost to a halt.
+        texts = (_read(group / f"memory.{name}") for name in ("max", "high", "limit_in_bytes"))
+        if caps := [int(text) for text in texts if text.isdigit()]:
             used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
             statistics = _table(group / "memory.stat")
             reclaimable = statistics.get("active_file", 0) + statistics.get("inactive_file", 0)
-            limits.append(int(limit) - int(used) + reclaimable)
+            limits.append(min(caps) - int(used) + reclaimable)
     return min(limits)
 
 

@@ -1,6 +1,7 @@
 """How to drive a program: what its parameters say, joined with the user's choices."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hloserve.common.errors import HloserveError
@@ -13,6 +14,7 @@ from hloserve.hlo_tools.signature import DTYPES, Parameter, Signature, TensorTyp
 CPU_STEP, ACCELERATOR_STEP = {"T": 512, "R": 64}, {"T": 2048, "R": 256}
 MIN_LOGITS = 64  # scoring a prompt advances this many tokens a step, at least
 MAX_STEP_SIZES = {"T": 1 << 16, "R": 1 << 12}
+_QUANTIZED_BYTES = {"int8": 8.25 / 8, "int4": 5.25 / 8}  # int4 keeps its tables in 8 bits
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ class SessionConfig:
         length = _context(program, options, found.sizes.get("P"), block_size)
         pages = -(-length // block_size)
         affordable = None if kv_budget_bytes is None else kv_budget_bytes // sum(slices)
+        if fixed_blocks is None and kv_budget_bytes is not None and kv_budget_bytes < sum(slices):
+            raise _no_room(found.weights, options, sum(slices) - kv_budget_bytes)
         num_blocks = _pool_size(options, fixed_blocks, affordable, seqs, pages, block_size)
         length = options.max_model_len or min(length, num_blocks * block_size)
         pages = -(-length // block_size)
@@ -124,6 +128,32 @@ class SessionConfig:
             )
             types[index] = TensorType(dtype, (first, *rest))
         return types
+
+
+def weight_bytes(weights: Sequence[Parameter], quantization: str | None) -> int:
+    if quantization is None:
+        return sum(p.type.size_bytes for p in weights)
+    return int(sum(math.prod(p.type.shape) for p in weights) * _QUANTIZED_BYTES[quantization])
+
+
+def _no_room(
+    weights: Sequence[Parameter], options: SessionOptions, missing_bytes: int
+) -> HloserveError:
+    """The error for weights that leave no memory for even one block."""
+    size = weight_bytes(weights, options.quantization)
+    if options.platform in (None, "cpu"):
+        sizes = {name: weight_bytes(weights, name) for name in _QUANTIZED_BYTES}
+        ways = [f"--quantization={name} ({_memory(n)})" for name, n in sizes.items() if n < size]
+    else:
+        ways = ["more devices with --tensor_parallel_size", "--platform=cpu with --quantization"]
+    return HloserveError(
+        f"the weights take {_memory(size)}, and running them needs {_memory(missing_bytes)} more "
+        f"memory than is free; free some, or use {' or '.join([*ways, 'a smaller model'])}"
+    )
+
+
+def _memory(size_bytes: int) -> str:
+    return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"
 
 
 def _block_layout(
@@ -211,7 +241,7 @@ def _pool_size(
         flag = flag if asked else "max_model_len"
         raise HloserveError(
             f"the KV pool needs {least:,} blocks of {block_size} tokens, but the memory that is "
-            f"free holds {max(affordable, 0):,}; lower --{flag}, or free some memory"
+            f"free holds {affordable:,}; lower --{flag}, or free some memory"
         )
     # Half of the host's memory is left to other programs; JAX has already claimed its share of an
     # accelerator's. With three significant bits, a restart with a little more or less memory finds

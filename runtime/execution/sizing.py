@@ -1,6 +1,5 @@
 """Settles the choices that depend on the machine: platform, threads, pool size and step shapes."""
 
-import math
 from dataclasses import replace
 
 from hloserve.common import machine
@@ -8,11 +7,10 @@ from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import Program
 from hloserve.hlo_tools.scan import scan
-from hloserve.hlo_tools.session_config import SessionConfig, StepShape
+from hloserve.hlo_tools.session_config import SessionConfig, StepShape, weight_bytes
 from hloserve.runtime.execution import pjrt
 
 WORKING_BYTES = {"cpu": 256 << 20, "cuda": 2 << 30, "tpu": 2 << 30}  # activations and logits
-_QUANTIZED_BYTES = {"int8": 8.25 / 8, "int4": 5.25 / 8}  # int4 keeps its tables in 8 bits
 _SMALL_STEP = 32  # tokens; few enough that the allocator reuses its logits, not faults them in
 
 
@@ -44,10 +42,7 @@ def kv_budget_bytes(
     found = scan(program.signature)
     if found.violations:
         return None
-    weights = sum(p.type.size_bytes for p in found.weights)
-    if options.quantization:
-        count = sum(math.prod(p.type.shape) for p in found.weights)
-        weights = int(count * _QUANTIZED_BYTES[options.quantization])
+    weights = weight_bytes(found.weights, options.quantization)
     return free - weights - WORKING_BYTES[options.platform or "cpu"] * options.tensor_parallel_size
 
 

@@ -21,12 +21,19 @@ VERSION_1 = {
     "sys/fs/cgroup/cpu/cpu.cfs_quota_us": 300000,
     "sys/fs/cgroup/cpu/cpu.cfs_period_us": 100000,
 }
+THROTTLED = VERSION_2 | {"sys/fs/cgroup/pod/memory.high": 3 * GB}
 SIBLINGS = {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": n % 4 for n in range(8)}
 
 
 @pytest.mark.parametrize(
     ("files", "cores", "memory"),
-    [({}, 8, 16 * GB), (VERSION_2, 3, 3 * GB), (VERSION_1, 3, 3 * GB), (SIBLINGS, 4, 16 * GB)],
+    [
+        ({}, 8, 16 * GB),
+        (VERSION_2, 3, 3 * GB),
+        (VERSION_1, 3, 3 * GB),
+        (THROTTLED, 3, 2 * GB),
+        (SIBLINGS, 4, 16 * GB),
+    ],
 )
 def test_limits_follow_affinity_siblings_and_containers(
     tmp_path, monkeypatch, files, cores, memory
