@@ -10,44 +10,32 @@ import numpy as np
 import safetensors
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import FORMAT_VERSION, MANIFEST_FILE, PROGRAM_FILES
+from hloserve.hlo_tools import mlir
+from hloserve.hlo_tools.contract import PROGRAM_FILES
+from hloserve.hlo_tools.finite import FiniteCheck
+from hloserve.hlo_tools.manifest import Manifest
 from hloserve.hlo_tools.signature import DTYPES, TensorType
 
 _SAFETENSORS_DTYPES = {"BOOL": "i1", "F8_E4M3": "f8E4M3FN", "F8_E5M2": "f8E5M2"}
 
 
-def find_program(bundle: Path) -> Path:
-    """Checks the folder's links and format version, and returns its program."""
+def find_program(bundle: Path) -> tuple[Path, Manifest]:
+    """Checks the folder's links, its format version and its program's checksum."""
     root = bundle.resolve()
     if root.parent.name == "snapshots":  # the Hugging Face cache links to its repository's blobs
         root = root.parent.parent
     for path in bundle.iterdir():
         if not path.resolve().is_relative_to(root):
             raise HloserveError(f"{path} links to a file outside the bundle; copy the file in")
-    _check_manifest(bundle / MANIFEST_FILE)
+    manifest = Manifest.read(bundle)
     found = [name for name in PROGRAM_FILES if (bundle / name).is_file()]
     if len(found) != 1:
         raise HloserveError(
             f"{bundle} holds {' and '.join(found) or 'no program'}, but a bundle has exactly one "
             f"of {', '.join(PROGRAM_FILES)}; `hloserve export` makes a bundle from a checkpoint"
         )
-    return bundle / found[0]
-
-
-def _check_manifest(path: Path) -> None:
-    if not path.exists():
-        return
-    try:
-        version = json.loads(path.read_bytes())["format_version"]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        version = None
-    if type(version) is not int or version < 1:
-        raise HloserveError(f'{path} must be JSON such as {{"format_version": {FORMAT_VERSION}}}')
-    if version > FORMAT_VERSION:
-        raise HloserveError(
-            f"{path.parent} has format version {version}, but this hloserve reads up to "
-            f"{FORMAT_VERSION}; upgrade hloserve"
-        )
+    manifest.check_file(found[0])
+    return bundle / found[0], manifest
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], int]:
@@ -60,10 +48,16 @@ def read_header(path: Path) -> tuple[dict[str, Any], int]:
 
 
 class WeightsFile(Mapping[str, np.ndarray]):
-    """A safetensors file. Each tensor is mapped on its own, so it leaves memory once dropped."""
+    """A safetensors file. Each tensor is mapped on its own, so it leaves memory once dropped.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    A tensor is checked when it is first fetched, so a start that needs none reads none.
+    """
+
+    def __init__(self, path: Path, manifest: Manifest, program: bytes) -> None:
+        """`program` is the bytecode that takes these weights."""
+        self.path, self._manifest = path, manifest
+        self._finite = FiniteCheck(lambda: mlir.parse(program))
+        self._checked: set[str] = set()
         try:
             self._header, self._base = read_header(path)
         except FileNotFoundError as error:
@@ -72,6 +66,7 @@ class WeightsFile(Mapping[str, np.ndarray]):
             raise HloserveError(
                 f"{path} is truncated or damaged ({error}); copy or export it again"
             ) from error
+        manifest.check_file(path.name)
 
     def type(self, name: str) -> TensorType:
         dtype, shape = self._header[name]["dtype"], self._header[name]["shape"]
@@ -89,7 +84,14 @@ class WeightsFile(Mapping[str, np.ndarray]):
             mapped = mmap.mmap(
                 file.fileno(), end - start + skip, access=mmap.ACCESS_READ, offset=start - skip
             )
-        return np.frombuffer(mapped, DTYPES[type.dtype], offset=skip).reshape(type.shape)
+        values = np.frombuffer(mapped, DTYPES[type.dtype], offset=skip)
+        if name not in self._checked:
+            if name in self._manifest.tensors:  # the export found it finite
+                self._manifest.check_tensor(name, values.view(np.uint8).data)
+            else:
+                self._finite.check(name, values, self.path)
+            self._checked.add(name)
+        return values.reshape(type.shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self._header

@@ -45,7 +45,10 @@ def load_program(path: str | os.PathLike[str]) -> Program:
     path = Path(path)
     try:
         if path.is_dir():
-            return replace(_read(find_program(path)), weights=WeightsFile(path / WEIGHTS_FILE))
+            file, manifest = find_program(path)
+            program = _read(file)
+            weights = WeightsFile(path / WEIGHTS_FILE, manifest, program.bytecode)
+            return replace(program, weights=weights)
         return _read(path)
     except OSError as error:
         raise HloserveError(f"cannot read {error.filename}: {error.strerror}") from error

@@ -1,26 +1,57 @@
 """Finds the bundle for whatever the user calls a model, exporting it at most once."""
 
+import functools
 import hashlib
 import logging
 from pathlib import Path
 
-from hloserve.common.cache import ArtifactCache
+from hloserve.common.cache import ArtifactCache, Holder, mark_damaged
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools import contract
+from hloserve.hlo_tools.contract import PROGRAM_FILES, WEIGHTS_FILE
+from hloserve.hlo_tools.manifest import Manifest
 from hloserve.models.checkpoints.layout import TEXT_FILES, checked_block_size, is_bundle
 from hloserve.models.checkpoints.locate import downloaded_snapshot, local_folder
 
 KIND = "bundles"
+EXPORTER_LAYERS = ("common", "hlo_tools", "models")  # this layer, and all that it may import
 
 logger = logging.getLogger(__name__)
 
 
 def resolve_bundle(model: str, block_size: int | None = None) -> Path:
-    """Returns the bundle for a hub id, checkpoint folder or bundle. A hit needs no JAX."""
+    """Returns the bundle for a hub id, checkpoint folder or bundle. A hit needs no JAX.
+
+    One in the cache stays there as long as `Holder.current()` lasts.
+    """
     folder = local_folder(model)
     if folder and is_bundle(folder):
+        manifest = Manifest.read(folder)
+        for name in manifest.files.keys() - {*PROGRAM_FILES, WEIGHTS_FILE}:
+            if manifest.has_changed(name):
+                _report_edit(folder / name)
         return folder
-    block_size = checked_block_size(block_size)
+    size = checked_block_size(block_size)
+    return Holder.current().load(lambda: _unchanged(_cached_bundle(model, folder, size)))
+
+
+@functools.cache
+def _report_edit(path: Path) -> None:
+    logger.warning("%s has changed since the export, and is used as it is now", path)
+
+
+def _unchanged(bundle: Path) -> Path:
+    """Nobody edits the cache, so there even a tokenizer that has changed is damage."""
+    try:
+        manifest = Manifest.read(bundle)
+    except HloserveError:
+        mark_damaged(bundle)
+        raise
+    for name in manifest.files:
+        manifest.check_file(name)
+    return bundle
+
+
+def _cached_bundle(model: str, folder: Path | None, block_size: int) -> Path:
     cache = ArtifactCache()
     if folder is None:
         snapshot = downloaded_snapshot(model)
@@ -45,16 +76,19 @@ def resolve_bundle(model: str, block_size: int | None = None) -> Path:
 def _export_key(folder: Path, block_size: int) -> str:
     """Changes with the exporter's source, and with any write to a file that it reads."""
     digest = hashlib.sha256(f"{block_size}".encode())
-    shared = [Path(contract.__file__).with_name(name) for name in ("contract.py", "reference.py")]
-    for source in [*sorted(Path(__file__).parent.rglob("*.py")), *shared]:
-        digest.update(source.read_bytes())
+    package = Path(__file__).parents[1]
+    for layer in EXPORTER_LAYERS:
+        for source in sorted((package / layer).rglob("*.py")):
+            digest.update(source.read_bytes())
     try:
-        for path in sorted(folder.iterdir()):
-            if (path.name in TEXT_FILES or path.suffix == ".safetensors") and path.exists():
-                stat = path.stat()
-                # A tool can put back a file's modification time, but not its change time.
-                stamp = (path.name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-                digest.update(repr(stamp).encode())
+        paths = {
+            path for pattern in (*TEXT_FILES, "*.safetensors") for path in folder.glob(pattern)
+        }
+        for path in sorted(filter(Path.exists, paths)):
+            name, stat = str(path.relative_to(folder)), path.stat()
+            # A tool can put back a file's modification time, but not its change time.
+            stamp = (name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            digest.update(repr(stamp).encode())
     except OSError as error:
         raise HloserveError(f"cannot read {error.filename}: {error.strerror}") from error
     return digest.hexdigest()[:32]

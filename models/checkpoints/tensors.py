@@ -82,9 +82,12 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
 
 
 def write_tensors(
-    path: Path, tensors: Mapping[str, Tensor], advance: Callable[[int], None]
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    advance: Callable[[int], None],
+    inspect: Callable[[str, bytes], None] = lambda name, piece: None,
 ) -> None:
-    """Writes a safetensors file, and tells `advance` of each piece's bytes."""
+    """Writes a safetensors file, showing each piece to `inspect`, and its size to `advance`."""
     # The format allows no gaps, so tensors whose sizes would spoil the alignment go last.
     names = sorted(tensors, key=lambda name: -math.gcd(tensors[name].size_bytes, ALIGNMENT))
     header, offset = {}, 0
@@ -98,4 +101,5 @@ def write_tensors(
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
             for piece in tensors[name].pieces():
+                inspect(name, piece)
                 advance(file.write(piece))

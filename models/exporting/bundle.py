@@ -1,39 +1,61 @@
 """Writes a bundle's files."""
 
-import json
+import shutil
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 from rich import progress
 from rich.console import Console
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import FORMAT_VERSION, MANIFEST_FILE, PROGRAM_FILES, WEIGHTS_FILE
-from hloserve.models.checkpoints.layout import (
-    GENERATION_FILE,
-    TOKENIZER_FILES,
-)
-from hloserve.models.checkpoints.tensors import Tensor, write_tensors
+from hloserve.common.locks import locked
+from hloserve.hlo_tools import mlir
+from hloserve.hlo_tools.contract import MANIFEST_FILE, PROGRAM_FILES, WEIGHTS_FILE
+from hloserve.hlo_tools.finite import FiniteCheck
+from hloserve.hlo_tools.manifest import Checksum, write_manifest
+from hloserve.models.checkpoints.layout import GENERATION_FILE, TOKENIZER_FILES
+from hloserve.models.checkpoints.tensors import DTYPES, StoredTensor, Tensor, write_tensors
 
 _PROGRAM_FILE = PROGRAM_FILES[0]
-_OWN_FILES = {MANIFEST_FILE, _PROGRAM_FILE, WEIGHTS_FILE, GENERATION_FILE, *TOKENIZER_FILES}
+_OWN_FILES = (MANIFEST_FILE, _PROGRAM_FILE, WEIGHTS_FILE, GENERATION_FILE, *TOKENIZER_FILES)
+# While an export runs, these and its output's name make the names of what it keeps beside it.
+_LOCK, _NEW, _OLD = ".hloserve-lock-", ".hloserve-new-", ".hloserve-old-"
 
 
 def write_bundle(
     folder: Path, program: bytes, tensors: Mapping[str, Tensor], texts: Mapping[str, str]
 ) -> None:
+    checksums = _write_weights(folder / WEIGHTS_FILE, tensors, program)
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+    (folder / _PROGRAM_FILE).write_bytes(program)
+    write_manifest(folder, checksums)
+
+
+def _write_weights(path: Path, tensors: Mapping[str, Tensor], program: bytes) -> dict[str, str]:
+    """Returns each tensor's checksum."""
+    checksums = {name: Checksum() for name in tensors}
+    own_model, checkpoint = FiniteCheck(lambda: mlir.parse_portable(program)), FiniteCheck(None)
+
+    def inspect(name: str, piece: bytes) -> None:
+        tensor = tensors[name]
+        values = np.frombuffer(piece, DTYPES[tensor.dtype])
+        if isinstance(tensor, StoredTensor):
+            checkpoint.check(name, values, tensor.spans[0].path.parent)
+        else:
+            own_model.check(name, values)
+        checksums[name].update(piece)
+
     columns = ("Exporting", progress.BarColumn(), progress.DownloadColumn())
     console, is_hidden = Console(stderr=True), not sys.stderr.isatty()
     with progress.Progress(*columns, console=console, transient=True, disable=is_hidden) as bar:
         task = bar.add_task("", total=sum(tensor.size_bytes for tensor in tensors.values()))
-        write_tensors(folder / WEIGHTS_FILE, tensors, lambda size: bar.advance(task, size))
-    for name, text in texts.items():
-        (folder / name).write_text(text, encoding="utf-8")
-    (folder / MANIFEST_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n")
-    (folder / _PROGRAM_FILE).write_bytes(program)
+        write_tensors(path, tensors, lambda size: bar.advance(task, size), inspect)
+    return {name: checksum.hexdigest() for name, checksum in checksums.items()}
 
 
 @contextmanager
@@ -41,6 +63,7 @@ def staged(output: Path) -> Iterator[Path]:
     """Yields an empty folder that becomes `output` if the block succeeds."""
     try:
         output = output.expanduser().resolve()
+        _clean_up_killed_exports(output.parent)
         _refuse_unrelated_files(output)
         if output == Path.cwd() or output.is_mount():
             raise HloserveError(
@@ -48,13 +71,16 @@ def staged(output: Path) -> Iterator[Path]:
                 f"replaced whole; name a folder inside it, such as {output / 'bundle'}"
             )
         output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".hloserve-", dir=output.parent) as scratch:
-            new = Path(scratch, "new")
+        with locked(_beside(output, _LOCK)), ExitStack() as stack:
+            stack.callback(_beside(output, _LOCK).unlink)
+            stack.callback(_clean_up, output)
+            _clean_up(output)  # after one that was killed while this one waited
+            new = _beside(output, _NEW)
             new.mkdir()
             yield new
             _refuse_unrelated_files(output)
             if output.exists():
-                output.rename(Path(scratch, "old"))
+                output.rename(_beside(output, _OLD))
             new.rename(output)
     except OSError as error:
         raise HloserveError(
@@ -62,15 +88,36 @@ def staged(output: Path) -> Iterator[Path]:
         ) from error
 
 
+def _clean_up_killed_exports(folder: Path) -> None:
+    for lock in folder.glob(f"{_LOCK}?*"):
+        with suppress(OSError), locked(lock, wait=False):  # it may be running, or another user's
+            _clean_up(folder / lock.name.removeprefix(_LOCK))
+            lock.unlink()
+
+
+def _clean_up(output: Path) -> None:
+    new, old = _beside(output, _NEW), _beside(output, _OLD)
+    if new.exists() and old.exists() and not output.exists():  # it stopped between its renames
+        old.rename(output)
+    for folder in filter(Path.exists, (new, old)):
+        shutil.rmtree(folder)
+
+
+def _beside(output: Path, prefix: str) -> Path:
+    return output.parent / (prefix + output.name)
+
+
 def _refuse_unrelated_files(output: Path) -> None:
     if not output.exists():
         return
     if not output.is_dir():
         raise HloserveError(f"the output {output} is a file; choose a new or empty folder")
-    names = {path.name for path in output.iterdir()}
-    is_earlier_export = {MANIFEST_FILE, _PROGRAM_FILE} <= names
-    if unrelated := names - _OWN_FILES if is_earlier_export else names:
+    own: set[Path] = set()
+    if (output / MANIFEST_FILE).exists() and (output / _PROGRAM_FILE).exists():
+        files = [path for pattern in _OWN_FILES for path in output.glob(pattern)]
+        own = {*files, *(path.parent for path in files)}
+    if unrelated := next((path for path in output.rglob("*") if path not in own), None):
         raise HloserveError(
-            f"the output {output} holds {min(unrelated)}, which is no part of an earlier export; "
-            "choose a new or empty folder"
+            f"the output {output} holds {unrelated.relative_to(output)}, which is no part of an "
+            "earlier export; choose a new or empty folder"
         )

@@ -48,18 +48,51 @@ def test_changed_weights_are_noticed_even_with_the_old_size_and_time(checkpoint,
     assert weights(resolve_bundle(str(checkpoint))) != before
 
 
-def test_changed_settings_block_size_or_exporter_give_a_new_bundle(checkpoint, monkeypatch):
+def test_changed_settings_or_block_size_give_a_new_bundle(checkpoint):
     model = str(checkpoint)
     bundles = {resolve_bundle(model), resolve_bundle(model, 32), resolve_bundle(model, 16)}
     assert len(bundles) == 2
     (checkpoint / "generation_config.json").write_text('{"eos_token_id": 7}')
     bundles.add(edited := resolve_bundle(model))
     assert json.loads((edited / "generation_config.json").read_text()) == {"eos_token_id": 7}
-    source = shutil.copytree(Path(resolve.__file__).parent, checkpoint.with_name("source"))
-    monkeypatch.setattr(resolve, "__file__", str(source / "resolve.py"))
-    assert resolve_bundle(model) == edited
-    (source / "decoder.py").write_text("changed")
-    assert resolve_bundle(model) not in bundles
+    assert len(bundles) == 3
+
+
+@pytest.fixture
+def unexported(checkpoint, monkeypatch):
+    """Resolves the checkpoint with an export that writes nothing, since only its key matters."""
+    monkeypatch.setattr(checkpoint_export, "convert", lambda *_: None)
+    return lambda: resolve_bundle(str(checkpoint))
+
+
+def test_any_source_that_an_export_can_import_is_in_its_key(unexported, tmp_path, monkeypatch):
+    before, package = unexported(), Path(resolve.__file__).parents[1]
+    for layer in ("common", "hlo_tools", "models"):
+        shutil.copytree(package / layer, tmp_path / layer, ignore=shutil.ignore_patterns("*.pyc"))
+    monkeypatch.setattr(resolve, "__file__", str(tmp_path / "models/resolve.py"))
+    assert unexported() == before
+    for name in ("models/layers/rope.py", "hlo_tools/new_table.py", "common/text_files.py"):
+        (tmp_path / name).write_text("changed")
+        assert before != (before := unexported()), name
+
+
+def test_text_files_in_a_subfolder_are_in_the_key(unexported, checkpoint, monkeypatch):
+    monkeypatch.setattr(resolve, "TEXT_FILES", ("templates/*.jinja",))
+    (checkpoint / "templates").mkdir()
+    before = unexported()
+    (checkpoint / "templates/notes.txt").touch()
+    assert unexported() == before
+    (checkpoint / "templates/tools.jinja").touch()
+    assert unexported() != before
+
+
+def test_resolved_bundle_is_not_evicted(unexported):
+    bundle = unexported()
+    ArtifactCache(max_bytes=0).entry(
+        "k", "other", "", lambda folder: (folder / "a").write_text("a")
+    )
+    ArtifactCache().clear()
+    assert [entry.path for entry in ArtifactCache().entries()] == [bundle]
 
 
 def test_damaged_bundle_is_exported_again(checkpoint):
