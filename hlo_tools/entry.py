@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import CONTEXT_ATTRIBUTE, NAME_ATTRIBUTE, OP_ATTRIBUTE, Mark
+from hloserve.hlo_tools.contract import CONTEXT_ATTRIBUTE, NAME_ATTRIBUTE, OP_ATTRIBUTE
 from hloserve.hlo_tools.mlir import Module, Operation, Value, ir
+from hloserve.hlo_tools.ops import Mark
 from hloserve.hlo_tools.signature import Parameter, Signature
 
 ALIAS_ATTRIBUTE = "tf.aliasing_output"

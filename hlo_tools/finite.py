@@ -13,8 +13,9 @@ import numpy as np
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import OP_ATTRIBUTE, Mark, Op
+from hloserve.hlo_tools.contract import OP_ATTRIBUTE
 from hloserve.hlo_tools.entry import parameters_by_value
+from hloserve.hlo_tools.ops import Mark, Op
 
 _CHUNK_VALUES = 1 << 18  # still in cache for the second look
 _REARRANGING = ("broadcast_in_dim", "convert", "gather", "reshape", "slice", "transpose")

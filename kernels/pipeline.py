@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import Op
+from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.passes.kv_bits import store_kv_as_bits
 from hloserve.hlo_tools.passes.pipeline import Outcome, Pass, Rewritten

@@ -10,7 +10,6 @@ layer(
         "layers",
         "ops",
         "marks",
-        "signature",
         "batch",
         "flax_nnx",
     ],

@@ -6,14 +6,16 @@ from typing import Any
 
 import jax
 
-from hloserve.hlo_tools.contract import Mark
+from hloserve.hlo_tools.contract import Shard
+from hloserve.hlo_tools.ops import Mark, Op
 
 _PREFIX = "hloserve_op_"
 
 
-def marked(mark: Mark, body: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns `body`, given the mark's attributes as keywords, as a function of the program."""
-    return _jit(mark.to_json(), body)
+def call_marked(op: Op, *operands: jax.Array, shard: Shard = Shard.NONE, **attributes: Any) -> Any:
+    """Runs the op's reference, as a function of the program."""
+    op.check([(str(operand.dtype), operand.shape) for operand in operands])
+    return _jit(Mark(op, shard, attributes).to_json())(*operands)
 
 
 def mark_of(symbol: str) -> Mark | None:
@@ -24,9 +26,9 @@ def mark_of(symbol: str) -> Mark | None:
 
 
 @functools.cache  # so that all layers share one trace and one function
-def _jit(mark_json: str, body: Callable[..., Any]) -> Callable[..., Any]:
+def _jit(mark_json: str) -> Callable[..., Any]:
     def function(*operands: jax.Array) -> Any:
-        return body(*operands, **Mark.from_json(mark_json).attributes)
+        return Mark.from_json(mark_json).run(*operands)
 
     function.__name__ = _PREFIX + mark_json.encode().hex()
     return jax.jit(function, keep_unused=True)

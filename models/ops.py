@@ -10,53 +10,43 @@ from jax.typing import ArrayLike
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import reference
-from hloserve.hlo_tools.contract import Mark, Op, Shard
+from hloserve.hlo_tools.contract import Shard
+from hloserve.hlo_tools.ops import Op
 from hloserve.models.batch import Batch
-from hloserve.models.marks import marked
-from hloserve.models.signature import check_operands
+from hloserve.models.marks import call_marked
 
 
 def embedding(table: Array, ids: Array, *, shard: Shard = Shard.NONE) -> Array:
     """Looks up `ids[T]` in `table[V,D]`."""
-    operands = check_operands(Op.EMBEDDING, table=(table, "weight V D"), ids=(ids, "i32 T"))
-    return marked(Mark(Op.EMBEDDING, shard), reference.embedding)(*operands)
+    return call_marked(Op.EMBEDDING, table, ids, shard=shard)
 
 
 def linear(
     x: Array, weight: Array, bias: Array | None = None, *, shard: Shard = Shard.NONE
 ) -> Array:
     """Returns `x[T,K] @ weight[N,K].T + bias[N]`."""
-    operands = check_operands(
-        Op.LINEAR, x=(x, "f32 T K"), weight=(weight, "weight N K"), bias=(bias, "weight N")
-    )
-    return marked(Mark(Op.LINEAR, shard), reference.linear)(*operands)
+    weights = (weight,) if bias is None else (weight, bias)
+    return call_marked(Op.LINEAR, x, *weights, shard=shard)
 
 
 def rms_norm(x: Array, weight: Array, *, epsilon: float) -> Array:
     """Normalises the last axis of `x[T,D]` or `x[T,H,D]`, and scales it by `weight[D]`."""
-    form = "f32 T H D" if x.ndim == 3 else "f32 T D"
-    operands = check_operands(Op.RMS_NORM, x=(x, form), weight=(weight, "weight D"))
-    mark = Mark(Op.RMS_NORM, attributes={"epsilon": float(epsilon)})
-    return marked(mark, reference.rms_norm)(*operands)
+    return call_marked(Op.RMS_NORM, x, weight, epsilon=float(epsilon))
 
 
 def rotary_table(positions: Array, inverse_frequencies: ArrayLike, *, scale: float = 1.0) -> Array:
     """Returns the cosines and sines `[T,2,D/2]`, times `scale`, that every layer shares."""
-    operands = check_operands(
-        Op.ROTARY_TABLE,
-        positions=(positions, "i32 T"),
-        inverse_frequencies=(jnp.asarray(inverse_frequencies, jnp.float32), "f32 F"),
-    )
-    mark = Mark(Op.ROTARY_TABLE, attributes={"scale": float(scale)})
-    return marked(mark, reference.rotary_table)(*operands)
+    frequencies = jnp.asarray(inverse_frequencies, jnp.float32)
+    return call_marked(Op.ROTARY_TABLE, positions, frequencies, scale=float(scale))
 
 
 def rotary(x: Array, table: Array) -> Array:
     """Turns element i of each head of `x[T,H,D]` with element i + D/2."""
-    operands = check_operands(
-        Op.ROTARY, x=(x, f"f32 T H {2 * table.shape[-1]}"), table=(table, "f32 T 2 F")
-    )
-    return marked(Mark(Op.ROTARY), reference.rotary)(*operands)
+    if x.shape[-1] != 2 * table.shape[-1]:
+        raise HloserveError(
+            f"rotary: x has heads of {x.shape[-1]}, but the table is for {2 * table.shape[-1]}"
+        )
+    return call_marked(Op.ROTARY, x, table)
 
 
 def gated_activation(gate: Array, up: Array, *, activation: str = "silu") -> Array:
@@ -64,9 +54,7 @@ def gated_activation(gate: Array, up: Array, *, activation: str = "silu") -> Arr
     if activation not in reference.ACTIVATIONS:
         known = ", ".join(reference.ACTIVATIONS)
         raise HloserveError(f"activation is {activation!r}; choose one of {known}")
-    operands = check_operands(Op.GATED_ACTIVATION, gate=(gate, "f32 T N"), up=(up, "f32 T N"))
-    mark = Mark(Op.GATED_ACTIVATION, attributes={"activation": activation})
-    return marked(mark, reference.gated_activation)(*operands)
+    return call_marked(Op.GATED_ACTIVATION, gate, up, activation=activation)
 
 
 def paged_attention(
@@ -84,24 +72,14 @@ def paged_attention(
 
     `scale` defaults to `D ** -0.5`. A query sees the last `window` positions, or all if it is 0.
     """
-    operands = check_operands(
-        Op.PAGED_ATTENTION,
-        q=(q, "f32 T H D"),
-        k=(k, "f32 T KH D"),
-        v=(v, "f32 T KH D"),
-        pool=(pool, "f16 num_blocks block_size 2 KH D"),
-        query_start_loc=(batch.query_start_loc, "i32 R+1"),
-        seq_lens=(batch.seq_lens, "i32 R"),
-        block_tables=(batch.block_tables, "i32 R P"),
-        request_distribution=(batch.request_distribution, "i32 3"),
-    )
-    if q.shape[1] % k.shape[1]:
+    if q.ndim == k.ndim == 3 and q.shape[1] % k.shape[1]:
         raise HloserveError(f"q has {q.shape[1]} heads; it needs a multiple of k's {k.shape[1]}")
     if not 0 <= window < 2**31:
         raise HloserveError(f"window is {window}; give a number of positions, or 0 for all")
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    mark = Mark(Op.PAGED_ATTENTION, shard, {"scale": float(scale), "window": int(window)})
-    return marked(mark, reference.paged_attention)(*operands)
+    rows = batch.query_start_loc, batch.seq_lens, batch.block_tables, batch.request_distribution
+    settings = {"scale": float(scale), "window": int(window)}
+    return call_marked(Op.PAGED_ATTENTION, q, k, v, pool, *rows, shard=shard, **settings)
 
 
 def experts(
@@ -116,23 +94,12 @@ def experts(
     shard: Shard = Shard.NONE,
 ) -> Array:
     """Mixes each token's `top_k` best SiLU-gated experts; `normalize` makes the shares sum to 1."""
-    operands = check_operands(
-        Op.EXPERTS,
-        x=(x, "f32 T D"),
-        router_logits=(router_logits, "f32 T E"),
-        gate=(gate, "weight E I D"),
-        up=(up, "weight E I D"),
-        down=(down, "weight E D I"),
-    )
     if not 1 <= top_k <= len(gate):
         raise HloserveError(f"top_k is {top_k}; it must be from 1 to the {len(gate)} experts")
-    mark = Mark(Op.EXPERTS, shard, {"top_k": int(top_k), "normalize": bool(normalize)})
-    return marked(mark, reference.experts)(*operands)
+    settings = {"top_k": int(top_k), "normalize": bool(normalize)}
+    return call_marked(Op.EXPERTS, x, router_logits, gate, up, down, shard=shard, **settings)
 
 
 def select_rows(x: Array, logits_indices: Array) -> Array:
     """Returns the rows of `x[T,D]` whose logits are wanted."""
-    operands = check_operands(
-        Op.SELECT_ROWS, x=(x, "f32 T D"), logits_indices=(logits_indices, "i32 L")
-    )
-    return marked(Mark(Op.SELECT_ROWS), reference.select_rows)(*operands)
+    return call_marked(Op.SELECT_ROWS, x, logits_indices)

@@ -6,7 +6,7 @@ ops right. The KV pool is only ever seen in parts.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array, lax
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools import mlir, reference
-from hloserve.hlo_tools.contract import OP_ATTRIBUTE, Mark, Op, Shard
+from hloserve.hlo_tools import mlir
+from hloserve.hlo_tools.contract import OP_ATTRIBUTE, Shard
 from hloserve.hlo_tools.entry import (
     has_private_pool,
     marked_calls,
@@ -24,6 +24,7 @@ from hloserve.hlo_tools.entry import (
     write_parameters,
 )
 from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
+from hloserve.hlo_tools.ops import Form, Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
 from hloserve.hlo_tools.signature import TensorType
 
@@ -72,40 +73,42 @@ class _Sharder:
 
     def marked(self, op: Operation, mark: Mark) -> list[Value]:
         """The values that replace the call's results, or none if every device runs all of it."""
-        operands, parts = list(op.operands), self._parts
-        match mark.op, mark.shard, operands:
-            case Op.EMBEDDING, Shard.COLUMN, [table, ids] if self._divides(table, 0):
-                rows = self._parameter(table, 0).type.shape[0]
-                local, is_mine = self._trace(
-                    partial(_local_ids, rows), [ids, stablehlo.replica_id()]
-                )
-                (found,) = self._call(mark, [table, local])
-                return [self._sum(*self._trace(_keep_rows, [found, is_mine]))]
-            case Op.LINEAR, Shard.COLUMN, [x, *weights] if self._divides(weights[0], 0):
-                weights = [self._parameter(weight, 0) for weight in weights]
-                return [self._gather(*self._call(mark, [x, *weights]))]
-            case Op.LINEAR, Shard.ROW, [x, weight, *bias] if x in parts and self._divides(
-                weight, 1
-            ):
-                total = self._sum(*self._call(mark, [parts[x], self._parameter(weight, 1)]))
-                return self._trace(jnp.add, [total, *bias]) if bias else [total]
-            case Op.EXPERTS, Shard.EXPERT, [x, logits, gate, up, down] if self._divides(gate, 1):
-                # Every device holds some columns of every expert, so routing never unbalances them.
-                weights = list(map(self._parameter, (gate, up, down), (1, 1, 2)))
-                return [self._sum(*self._call(mark, [x, logits, *weights]))]
-            case Op.PAGED_ATTENTION, Shard.HEAD, [q, k, v, pool, *batch]:
-                if not has_private_pool(op):
-                    raise HloserveError("tensor_parallel_size needs pools that only attention uses")
-                heads = [self._part(value) for value in (q, k, v)]
-                mixed, pool = self._call(
-                    mark, [*heads, self._parameter(pool, _POOL_HEAD_AXIS), *batch]
-                )
-                return [self._gather(mixed), pool]
-            case Op.GATED_ACTIVATION, _, [gate, up] if gate in parts and up in parts:
-                return [self._gather(*self._call(mark, [parts[gate], parts[up]]))]
-            case Op.RMS_NORM | Op.ROTARY, _, [x, other] if x in parts and len(x.type.shape) == 3:
-                return [self._gather(*self._call(mark, [parts[x], other]))]
-        return []
+        names = mark.op.shards.get(mark.shard, "").split()
+        forms = dict(zip(range(len(op.operands)), mark.op.operands, strict=False))
+        axes = {i: _axis(form, op.operands[i], names) for i, form in forms.items()}
+        cuts = {index: axis for index, axis in axes.items() if axis is not None}
+        if not cuts or not self._can_cut(op, mark, cuts):
+            return []
+        operands = list(op.operands)
+        for index, axis in cuts.items():
+            value = operands[index]
+            operands[index] = (
+                self._part(value) if forms[index].has_rows else self._parameter(value, axis)
+            )
+        if _axis(mark.op.result, op.results[0], names) is not None:
+            part, *pool = self._call(mark, operands)
+            return [self._gather(part), *pool]
+        if mark.op is Op.EMBEDDING:  # each device looks up the ids that fall in its part
+            table, ids = operands
+            local_ids = partial(_local_ids, table.type.shape[0])
+            local, is_mine = self._trace(local_ids, [ids, stablehlo.replica_id()])
+            (found,) = self._call(mark, [table, local])
+            return [self._sum(*self._trace(_keep_rows, [found, is_mine]))]
+        bias = [operands.pop()] if mark.op.operands[len(operands) - 1].name == "bias?" else []
+        total = self._sum(*self._call(mark, operands))
+        return self._trace(jnp.add, [total, *bias]) if bias else [total]
+
+    def _can_cut(self, op: Operation, mark: Mark, cuts: Mapping[int, int]) -> bool:
+        if mark.shard is Shard.HEAD:  # the pool exists only in parts, so this op has no choice
+            if not has_private_pool(op):
+                raise HloserveError("tensor_parallel_size needs pools that only attention uses")
+            return True
+        return all(
+            op.operands[index] in self._parts
+            if mark.op.operands[index].has_rows
+            else self._divides(op.operands[index], axis)
+            for index, axis in cuts.items()
+        )
 
     def finish(self) -> Outcome:
         for value, parameter in self._parameters.items():
@@ -156,7 +159,7 @@ class _Sharder:
         return list(self._functions.call("shard", run, operands).results)
 
     def _call(self, mark: Mark, operands: Sequence[Value]) -> list[Value]:
-        body = partial(getattr(reference, mark.op), **mark.attributes)
+        body = partial(mark.op.body, **mark.attributes)
         attributes = {
             OP_ATTRIBUTE: mlir.to_attribute(mark.to_json()),
             "no_inline": ir.UnitAttr.get(),
@@ -178,6 +181,11 @@ class _Sharder:
         with ir.InsertionPoint(block):
             stablehlo.return_([stablehlo.add(*block.arguments)])
         return op.result
+
+
+def _axis(form: Form, value: Value, names: Sequence[str]) -> int | None:
+    axes = form.axes_of(len(value.type.shape))
+    return next((index for index, axis in enumerate(axes) if axis in names), None)
 
 
 def _slice_weight(name: str, axis: int, count: int, fetch: Fetch, rank: int) -> np.ndarray:

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import Mark, Op
 from hloserve.hlo_tools.entry import (
     has_private_pool,
     marked_calls,
@@ -19,6 +18,7 @@ from hloserve.hlo_tools.entry import (
     write_parameters,
 )
 from hloserve.hlo_tools.mlir import Operation, ir
+from hloserve.hlo_tools.ops import Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Outcome
 from hloserve.hlo_tools.reference import saturate
 

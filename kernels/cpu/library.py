@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import Op
+from hloserve.hlo_tools.ops import Op
 
 BUILDS = ("baseline", "avx2", "avx512")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from hloserve.hlo_tools.contract import Mark, Op
+from hloserve.hlo_tools.ops import Mark, Op
 from tests.kernels.harness import reference_of
 
 TOKENS, ROWS, NUM_BLOCKS, LONGEST = 96, 4, 40, 150

@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from hloserve.hlo_tools import mlir, reference
+from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.contract import OP_ATTRIBUTE
 from hloserve.hlo_tools.entry import write_parameters
 from hloserve.hlo_tools.mlir import func, ir
@@ -21,7 +21,7 @@ POOL = 3  # attention's donated operand
 
 
 def reference_of(mark):
-    return partial(getattr(reference, mark.op), **mark.attributes)
+    return partial(mark.op.body, **mark.attributes)
 
 
 class Kernel:

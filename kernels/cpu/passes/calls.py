@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import Op
 from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
+from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.signature import TensorType
 
 _PREFIX = "hloserve."
@@ -77,7 +77,7 @@ def as_call(op: Operation | None, kernel: Op | None = None) -> Call | None:
     if not target.startswith(_PREFIX) or (kernel and target != _PREFIX + kernel):
         return None
     return Call(
-        op, Op(target.removeprefix(_PREFIX)), json.loads(mlir.attribute(op, "backend_config"))
+        op, Op.named(target.removeprefix(_PREFIX)), json.loads(mlir.attribute(op, "backend_config"))
     )
 
 

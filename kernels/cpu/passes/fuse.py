@@ -1,8 +1,8 @@
 """Passes that merge neighbouring kernel calls. None changes a bit of any result."""
 
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import Op
 from hloserve.hlo_tools.mlir import Value
+from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.passes.pipeline import Outcome
 from hloserve.hlo_tools.signature import TensorType
 from hloserve.kernels.cpu.passes.calls import Call, as_call, calls, emit

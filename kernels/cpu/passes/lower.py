@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE, Mark, Op, Role
+from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE, Role
 from hloserve.hlo_tools.entry import has_private_pool, marked_calls, read_signature
 from hloserve.hlo_tools.mlir import Operation, Value
+from hloserve.hlo_tools.ops import Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Outcome
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.signature import TensorType
@@ -15,8 +16,6 @@ from hloserve.kernels.cpu.passes.recipes import Part, Tracer, matrix
 
 EXACT = "programs made only of kernels, which skip padding and give the same bits in any batch"
 
-# Which operands of each op are weights.
-_WEIGHTS = {Op.EMBEDDING: (0,), Op.LINEAR: (1, 2), Op.RMS_NORM: (1,), Op.EXPERTS: (2, 3, 4)}
 # Plain ops that cost little, and give a row the same bits whatever the other rows hold.
 _HARMLESS = {f"stablehlo.{name}" for name in ("reshape", "add", "subtract", "negate")}
 
@@ -55,7 +54,9 @@ def _lower(op: Operation, mark: Mark, tracer: Tracer, row_ends: dict[Value, Valu
 
 def _split_operands(op: Operation, mark: Mark | None) -> tuple[list[Value], list[Value]]:
     """The operands that a kernel takes, of which the first has the rows, and the weights."""
-    indices = _WEIGHTS.get(mark.op, ()) if mark else ()
+    indices = (
+        [i for i, form in enumerate(mark.op.operands) if form.kind == "weight"] if mark else []
+    )
     others = [value for index, value in enumerate(op.operands) if index not in indices]
     return others, [value for index, value in enumerate(op.operands) if index in indices]
 

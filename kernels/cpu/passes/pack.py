@@ -9,9 +9,9 @@ import numpy as np
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import Op
 from hloserve.hlo_tools.entry import parameters_by_value, write_parameters
 from hloserve.hlo_tools.mlir import Value, ir, stablehlo
+from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
 from hloserve.hlo_tools.signature import Parameter, TensorType
 from hloserve.kernels.cpu.library import Codec, Library

@@ -3,8 +3,8 @@
 import math
 
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import Op
 from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
+from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.passes.pipeline import Outcome
 from hloserve.hlo_tools.signature import FLOATS, TensorType
 from hloserve.kernels.cpu.passes.calls import all_rows, emit

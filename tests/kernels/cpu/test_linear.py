@@ -3,7 +3,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from hloserve.hlo_tools.contract import Mark, Op
+from hloserve.hlo_tools.ops import Mark, Op
 from tests.kernels.harness import Kernel, reference_of
 
 BF16 = ml_dtypes.bfloat16

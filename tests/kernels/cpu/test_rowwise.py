@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hloserve.hlo_tools.contract import Mark, Op
+from hloserve.hlo_tools.ops import Mark, Op
 from tests.kernels.harness import Kernel, reference_of
 
 CASES = {

@@ -11,7 +11,8 @@ from jax.interpreters.mlir import make_ir_context
 from safetensors.numpy import load_file, save_file
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import CONTEXT_ATTRIBUTE, NAME_ATTRIBUTE, OP_ATTRIBUTE, Mark, Op
+from hloserve.hlo_tools.contract import CONTEXT_ATTRIBUTE, NAME_ATTRIBUTE, OP_ATTRIBUTE
+from hloserve.hlo_tools.ops import Mark, Op
 from hloserve.models.checkpoints.tensors import read_tensors
 from hloserve.models.exporting.checkpoint_export import export_checkpoint
 from tests.checkpoints import (
