@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks.plain_model import export_plainly
+from benchmarks.random_checkpoint import write_random_checkpoint
 from hloserve.hlo_tools import SessionOptions
 from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime.execution.batch import BatchRow
@@ -54,8 +56,16 @@ def foreign(_: Path, folder: Path) -> Variants:
     bundle = PlainModel("bfloat16", width=768, layers=6, vocab=32_000, tokens=1, requests=1).save(
         folder
     )
-    plain = SessionOptions(disable_passes=("store_kv_as_bits", "lower_to_kernels"))
-    return {"with the passes": (bundle, SessionOptions()), "without": (bundle, plain)}
+    bare = SessionOptions(disable_passes=("store_kv_as_bits", "lower_to_kernels"))
+    return {"with the passes": (bundle, SessionOptions()), "without": (bundle, bare)}
+
+
+def plain(_: Path, folder: Path) -> Variants:
+    """Qwen3-0.6B's shapes, built in and written in plain JAX."""
+    write_random_checkpoint(folder, "qwen3-0.6b")
+    bundles = {"built in": resolve_bundle(str(folder))}
+    bundles["plain JAX"] = export_plainly(folder, folder / "plain")
+    return {name: (bundle, SessionOptions(num_blocks=64)) for name, bundle in bundles.items()}
 
 
 def experts(_: Path, folder: Path) -> Variants:
@@ -69,7 +79,7 @@ def experts(_: Path, folder: Path) -> Variants:
 
 
 def main() -> None:
-    kinds = {kind.__name__: kind for kind in (passes, pool, foreign, experts)}
+    kinds = {kind.__name__: kind for kind in (passes, pool, foreign, plain, experts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import PROGRAM_SUFFIXES, Program, load_program
+from hloserve.hlo_tools.rows.states import RowPlan
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.kernels.pipeline import judge
@@ -61,6 +63,7 @@ def _describe(
     rewritten = Compiler(program, options, config).rewrite(dump=dump)
     verdict = judge(rewritten)
     report |= {"same_bits": verdict.same_bits, "warnings": verdict.warnings}
+    report |= dataclasses.asdict(rewritten.rows or RowPlan())
     report["passes"] = [
         {"name": name, "changes": dict(outcome.changes), "left": dict(outcome.left)}
         for name, outcome in rewritten.outcomes.items()
@@ -89,7 +92,15 @@ def _print_tables(report: dict[str, Any]) -> None:
             Console().print(table, "")
 
     show("Parameters", ["index", "role", "type", "name"], _parameter_rows(report["parameters"]))
-    hidden = ("program", "parameters", "passes", "warnings", "error", "role_indices")
+    hidden: tuple[str, ...] = (
+        "program",
+        "parameters",
+        "passes",
+        "warnings",
+        "error",
+        "role_indices",
+    )
+    hidden += ("regions", "plain_ops")
     settings = [[name, _brief(value)] for name, value in report.items() if name not in hidden]
     show("Session", ["setting", "value"], settings)
     rows = []
@@ -98,7 +109,21 @@ def _print_tables(report: dict[str, Any]) -> None:
         lines += [f"left {count} × {why}" for why, count in step["left"].items()]
         rows += [[step["name"] * (i == 0), line] for i, line in enumerate(lines or ["no change"])]
     show("Passes", ["pass", "effect"], rows)
+    regions = Counter(
+        (", ".join(region["sources"]), ", ".join(f"{n} {op}" for op, n in region["ops"].items()))
+        for region in report.get("regions", [])
+    )
+    show("Regions compiled for one row", ["count", "source", "ops"], _counted(regions))
+    plain = Counter(
+        (op["source"] or "", op["op"], op["reason"]) for op in report.get("plain_ops", [])
+    )
+    show("Ops on the whole batch", ["count", "source", "op", "reason"], _counted(plain))
     show("Warnings", [""], [[warning] for warning in report.get("warnings", [])])
+
+
+def _counted(rows: Counter[Any]) -> list[list[Any]]:
+    """Each layer repeats the same lines."""
+    return [[count, *row] for row, count in rows.items()]
 
 
 def _parameter_rows(parameters: list[dict[str, Any]]) -> list[list[Any]]:

@@ -3,7 +3,7 @@
 import enum
 
 FORMAT_VERSION = 1  # of bundles
-MANIFEST_FILE = "manifest.json"  # {"format_version": FORMAT_VERSION}
+MANIFEST_FILE = "manifest.json"  # the format version, and checksums
 WEIGHTS_FILE = "weights.safetensors"
 PROGRAM_FILES = ("program.mlirbc", "program.mlir", "program.hlo", "program.hlo.pb")
 

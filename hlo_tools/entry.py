@@ -50,8 +50,7 @@ def parameters_by_value(module: Module) -> dict[Value, Parameter]:
     )
 
 
-def marked_calls(module: Module) -> Iterator[tuple[Operation, Mark]]:
-    """The entry's calls of marked functions, in order."""
+def marks_by_symbol(module: Module) -> dict[str, Mark]:
     marks = {}
     for function in module.body:
         if text := mlir.attribute(function, OP_ATTRIBUTE):
@@ -62,6 +61,12 @@ def marked_calls(module: Module) -> Iterator[tuple[Operation, Mark]]:
                     f"the program marks a function as {text!r}, which is no known op; "
                     "export it again, or upgrade hloserve"
                 ) from error
+    return marks
+
+
+def marked_calls(module: Module) -> Iterator[tuple[Operation, Mark]]:
+    """The entry's calls of marked functions, in order."""
+    marks = marks_by_symbol(module)
     for op in mlir.body(module):
         if op.name == "func.call" and (mark := marks.get(mlir.attribute(op, "callee"))):
             yield op, mark

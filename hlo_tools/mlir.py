@@ -1,11 +1,13 @@
 """The MLIR adapter: the one place that uses JAX's unstable names to read and edit modules."""
 
 import io
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import mlir as jax_mlir
 from jax.extend.mlir import ir as _ir
 from jax.extend.mlir import passmanager
@@ -27,6 +29,7 @@ Value = Any
 ParseError = (ir.MLIRError, jax.errors.JaxRuntimeError, ValueError)
 
 MAX_INLINED_CALLS = 100_000  # a 100-layer model makes a few thousand
+_LIBRARY = re.compile(r"-packages/(jax|flax)/|/hloserve/(models|hlo_tools)/")
 
 __all__ = ["func", "ir", "stablehlo"]
 
@@ -69,30 +72,32 @@ def run_passes(module: Module, pipeline: str) -> None:
     passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
 
 
-def inline(module: Module) -> int:
-    """Inlines the entry's calls, but for those of marked functions. Returns how many it did."""
+def is_marked(function: Operation) -> bool:
+    return OP_ATTRIBUTE in function.attributes
+
+
+def inline(module: Module, keeps: Callable[[Operation], bool] = is_marked) -> int:
+    """Inlines the entry's calls, but for those of functions that it `keeps`. Returns how many."""
     count, symbols = 0, ir.SymbolTable(module.operation)
-    pending = body(module)
+    pending = nested(function(module).operation)
     while pending:
         call = pending.pop()
-        if (
-            call.name != "func.call"
-            or OP_ATTRIBUTE in symbols[attribute(call, "callee")].attributes
-        ):
+        if call.name != "func.call" or keeps(callee := symbols[attribute(call, "callee")]):
             continue
         if (count := count + 1) > MAX_INLINED_CALLS:
             raise HloserveError(
                 f"the program makes over {MAX_INLINED_CALLS:,} calls; is it recursive?"
             )
-        copy = symbols[attribute(call, "callee")].operation.clone(ip=False)
+        copy = callee.operation.clone(ip=False)
         for argument, operand in zip(copy.arguments, call.operands, strict=True):
             argument.replace_all_uses_with(operand)
         *ops, end = (op.operation for op in copy.entry_block)
         for op in ops:
             op.move_before(call)
+            op.location = ir.Location.callsite(op.location, [call.location])
+            pending += nested(op)
         replace(call, list(end.operands))
         copy.operation.erase()
-        pending += ops
     return count
 
 
@@ -137,14 +142,29 @@ def body(module: Module) -> list[Operation]:
 
 
 def walk(module: Module) -> list[Operation]:
-    found: list[Operation] = []
+    return nested(module.operation)
 
-    def visit(op: Operation) -> Any:
-        found.append(op)
-        return ir.WalkResult.ADVANCE
 
-    module.operation.walk(visit)
-    return found
+def nested(op: Operation) -> list[Operation]:
+    """The op, and then all that are inside it."""
+    inner = (each.operation for region in op.regions for block in region for each in block)
+    return [op, *(found for each in inner for found in nested(each))]
+
+
+def inputs(op: Operation) -> list[Value]:
+    """The op's operands, and the values from outside that its regions use."""
+    ops = nested(op)
+    own = {value for each in ops for value in each.results}
+    own |= {a for each in ops for region in each.regions for b in region for a in b.arguments}
+    return [value for each in ops for value in each.operands if value not in own]
+
+
+def source_line(op: Operation) -> str | None:
+    """FILE:LINE of the innermost frame that is the model's own, and no library's."""
+    for file, line in re.findall(r'"([^"]+)":(\d+)', str(op.location)):
+        if not _LIBRARY.search(file):
+            return f"{file}:{line}"
+    return None
 
 
 def producer(value: Value) -> Operation | None:
@@ -158,6 +178,14 @@ def users(value: Value) -> list[Operation]:
 def attribute(op: Operation, name: str) -> Any:
     """The Python value of a string, integer or symbol attribute, or None."""
     return op.attributes[name].value if name in op.attributes else None
+
+
+def integers(op: Operation, name: str = "value") -> np.ndarray:
+    """A dense attribute of integers or booleans."""
+    dense = ir.DenseIntElementsAttr(op.attributes[name])
+    if dense.is_splat:
+        return np.full(dense.type.shape, int(dense[0]))
+    return np.array([int(each) for each in dense]).reshape(dense.type.shape)
 
 
 def to_attribute(value: str | int | float) -> Any:
@@ -186,6 +214,10 @@ def replace(op: Operation, values: Sequence[Value]) -> None:
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)
     op.erase()
+
+
+def constant(integers: int | Sequence[int]) -> Value:
+    return stablehlo.constant(ir.DenseElementsAttr.get(np.array(integers, np.int32)))
 
 
 def reshape(value: Value, shape: Sequence[int]) -> Value:

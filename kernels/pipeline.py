@@ -11,16 +11,18 @@ from hloserve.hlo_tools.passes.kv_bits import store_kv_as_bits
 from hloserve.hlo_tools.passes.pipeline import Outcome, Pass, Rewritten
 from hloserve.hlo_tools.passes.shard import shard
 from hloserve.hlo_tools.passes.specialize import specialize_shapes
+from hloserve.hlo_tools.rows.checks import refuse_mixing
 from hloserve.hlo_tools.signature import TensorType
 from hloserve.kernels.accelerator.lower import lower_for_accelerator
 from hloserve.kernels.cpu.library import Library, best_library
 from hloserve.kernels.cpu.passes import fuse
-from hloserve.kernels.cpu.passes.lower import EXACT, lower_to_kernels
+from hloserve.kernels.cpu.passes.lower import lower_to_kernels
 from hloserve.kernels.cpu.passes.pack import compress_weights, pack_weights, quantize_weights
 from hloserve.kernels.cpu.passes.recognize import recognize_ops
+from hloserve.kernels.cpu.passes.rows import compile_rows
 
 KERNEL_PASS = "lower_to_kernels"  # turning it off also turns off the passes that follow it
-_REQUIRED = ("specialize_shapes", "shard", "quantize_weights", "pack_weights")
+_REQUIRED = ("specialize_shapes", "refuse_mixing", "shard", "quantize_weights", "pack_weights")
 
 
 @dataclass(frozen=True)
@@ -35,22 +37,20 @@ class Verdict:
 
 def judge(rewritten: Rewritten) -> Verdict:
     outcomes = rewritten.outcomes
-    lowered = outcomes.get(KERNEL_PASS, Outcome())
+    lowered, rows = outcomes.get(KERNEL_PASS, Outcome()), rewritten.rows
     warnings = [
-        f"{count} marked ops run on their slow reference: {why}"
-        for why, count in lowered.left.items()
+        f"{count} marked ops run as plain XLA: {why}" for why, count in lowered.left.items()
     ]
     if KERNEL_PASS not in outcomes:
         warnings.append(f"{KERNEL_PASS} is disabled, so every op runs on its slow reference")
-    elif EXACT not in lowered.changes and "pack_weights" in outcomes:
+    elif rows and rows.plain_ops:
         warnings.append(
-            "some ops run as plain XLA, which is slower, and whose results can vary with the "
-            "batch in their last bits; `hloserve inspect` lists them"
+            "some ops run on the whole padded batch, which is slower, and their results can vary "
+            "with the batch in their last bits; `hloserve inspect` lists them"
         )
     return Verdict(
-        same_bits=EXACT in lowered.changes,
-        has_attention_kernel=f"{Op.PAGED_ATTENTION} kernels" in lowered.changes
-        and not lowered.left,
+        same_bits=rows is not None and not rows.plain_ops,
+        has_attention_kernel=Op.PAGED_ATTENTION in lowered.kernels and not lowered.left,
         flops_per_token=sum(outcome.flops_per_token for outcome in outcomes.values()),
         warnings=warnings,
     )
@@ -61,6 +61,7 @@ def build_pipeline(
 ) -> list[Pass]:
     """`options` has its platform and threads resolved; `types` are the static parameter types."""
     passes = [Pass("specialize_shapes", partial(specialize_shapes, types=types))]
+    passes.append(Pass("refuse_mixing", refuse_mixing))
     if options.tensor_parallel_size > 1:
         passes.append(Pass("shard", partial(shard, count=options.tensor_parallel_size)))
     if options.platform == "cpu":
@@ -85,8 +86,10 @@ def build_pipeline(
 def _cpu_passes(options: SessionOptions, library: Library) -> list[Pass]:
     rewrites = [store_kv_as_bits, lower_to_kernels, recognize_ops]
     rewrites += [fuse.fuse_gating, fuse.fuse_rotary, fuse.fuse_qkv]
-    rewrites += [fuse.fold_norms, fuse.fold_residuals, compress_weights]
+    rewrites += [fuse.fold_norms, fuse.fold_residuals]
     passes = [Pass(rewrite.__name__, rewrite) for rewrite in rewrites]
+    passes.append(Pass("compile_rows", partial(compile_rows, library=library)))
+    passes.append(Pass("compress_weights", compress_weights))
     if options.quantization:
         passes.append(
             Pass("quantize_weights", partial(quantize_weights, quantization=options.quantization))

@@ -4,7 +4,7 @@ layer(
     name = "models",
     order = [
         "resolve",
-        "exporting",
+        "exporting | eager",
         "checkpoints",
         "architectures",
         "layers",

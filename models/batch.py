@@ -1,6 +1,7 @@
 """The parameters that describe a step, as a model sees them."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
@@ -15,3 +16,7 @@ class Batch(NamedTuple):
     block_tables: jax.Array  # [R, P]
     request_distribution: jax.Array  # [3]
     logits_indices: jax.Array  # [L]
+
+
+# (weights, batch, one pool a layer) -> (logits, pools)
+Step = Callable[[Any, Batch, list[jax.Array]], tuple[jax.Array, Sequence[jax.Array]]]

@@ -10,6 +10,8 @@ import numpy as np
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.entry import read_signature
 from hloserve.hlo_tools.mlir import Module
+from hloserve.hlo_tools.ops import Op
+from hloserve.hlo_tools.rows.states import RowPlan
 from hloserve.hlo_tools.signature import Signature
 
 Fetch = Callable[[str], np.ndarray]  # a weight by name, as the pass before left it
@@ -24,6 +26,8 @@ class Outcome:
     left: Counter[str] = field(default_factory=Counter)  # what it could not help, and why
     weights: dict[str, WeightTransform] = field(default_factory=dict)
     flops_per_token: int = 0  # of the matmuls that it lowered, other than the head
+    kernels: set[Op] = field(default_factory=set)  # the ops that it gave one
+    rows: RowPlan | None = None
     replacement: Module | None = None  # where it could not edit in place
 
 
@@ -38,6 +42,10 @@ class Rewritten:
     bytecode: bytes
     signature: Signature
     outcomes: Mapping[str, Outcome]
+
+    @property
+    def rows(self) -> RowPlan | None:
+        return next((outcome.rows for outcome in self.outcomes.values() if outcome.rows), None)
 
     def weight(self, stored: Fetch, name: str, rank: int) -> np.ndarray:
         """Makes one device's value of a parameter from the weights as they are stored."""

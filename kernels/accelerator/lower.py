@@ -83,6 +83,7 @@ class _Lowering:
         with ir.InsertionPoint(op):
             mlir.replace(op, self._functions.call(name, run, list(op.operands)).results)
         self.outcome.changes[f"{mark.op} kernels"] += 1
+        self.outcome.kernels.add(mark.op)
 
 
 def _linear(x: Array, weight: Array, bias: Array | None = None) -> Array:

@@ -1,25 +1,27 @@
 """Traces a step with symbolic shapes, and writes what the contract needs into the module."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
-from jax.extend import mlir
-from jax.extend.mlir import ir, passmanager
-from jax.interpreters.mlir import make_ir_context
+from jax.extend import mlir as jax_mlir
 
 from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.contract import CONTEXT_ATTRIBUTE, NAME_ATTRIBUTE, OP_ATTRIBUTE
-from hloserve.models.batch import Batch
+from hloserve.hlo_tools.mlir import ir
+from hloserve.hlo_tools.passes.specialize import specialize_shapes
+from hloserve.hlo_tools.rows.checks import refuse_mixing, refuse_short_tables
+from hloserve.hlo_tools.signature import TensorType
+from hloserve.models.batch import Batch, Step
 from hloserve.models.checkpoints.tensors import DTYPES, Tensor
 from hloserve.models.marks import mark_of
 
 STABLEHLO_VERSION = "1.13.0"  # the oldest supported jaxlib reads it, whichever jaxlib writes
-
-# (weights, batch, one pool a layer) -> (logits, pools)
-Step = Callable[[Any, Batch, list[Array]], tuple[Array, Sequence[Array]]]
+_TRIAL_SIZES = {"T": 61, "R": 13, "P": 11, "L": 17, "num_blocks": 19}  # for the checks
 
 
 def trace_program(
@@ -28,9 +30,13 @@ def trace_program(
     kv_shapes: Sequence[tuple[int, int]],
     block_size: int,
     max_model_len: int,
+    keeps_lines: bool = False,
 ) -> bytes:
-    """Returns portable StableHLO for `step`, which gets its weights as a dictionary by name."""
-    t, r, p, num_logits, num_blocks = jax.export.symbolic_shape("T, R, P, L, num_blocks")
+    """Returns portable StableHLO for `step`, which gets its weights as a dictionary by name.
+
+    Saved KV is found by the program's bytes, so with `keeps_lines` a moved line loses it.
+    """
+    t, r, p, num_logits, num_blocks = jax.export.symbolic_shape(", ".join(_TRIAL_SIZES))
     shapes = [(t,), (t,), (r + 1,), (r,), (r, p), (3,), (num_logits,)]
     batch = [ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
     pools = [ShapeDtypeStruct((num_blocks, block_size, 2, *kv), jnp.float16) for kv in kv_shapes]
@@ -44,13 +50,13 @@ def trace_program(
     # With one platform there is no platform index, and the marked ops lower alike on all.
     exported = jax.export.export(jitted, platforms=["cpu"])(batch, pools, arrays)
     names = [*Batch._fields, *(f"kv_caches[{index}]" for index in range(len(pools))), *weights]
-    with make_ir_context(), ir.Location.unknown():
-        module = ir.Module.parse(exported.mlir_module())
+    with mlir.context():
+        module = mlir.parse(exported.mlir_module())
         _annotate(module, names, max_model_len)
-        # Locations hold this machine's paths, and would make equal programs differ.
-        passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
+        _check(module, [*batch, *pools, *arrays], max_model_len)
+        _forget_paths(module, keeps_lines)
         # Only the mixed form can hold a unit attribute, which no_inline is.
-        return mlir.serialize_portable_artifact(
+        return jax_mlir.serialize_portable_artifact(
             module, STABLEHLO_VERSION, use_mixed_serialization=True
         )
 
@@ -72,6 +78,29 @@ def _checked(result: Any, pools: list[Array], num_logits: Any) -> tuple[Array, l
 
 def _types(arrays: Sequence[Any]) -> list[Any]:
     return [(array.shape, array.dtype) if isinstance(array, Array) else None for array in arrays]
+
+
+def _check(module: ir.Module, parameters: Sequence[ShapeDtypeStruct], max_model_len: int) -> None:
+    def size(dim: Any) -> int:
+        name, _, more = str(dim).partition(" + ")
+        return _TRIAL_SIZES[name] + int(more or 0) if name in _TRIAL_SIZES else dim
+
+    types = [TensorType(TensorType.of(p).dtype, tuple(map(size, p.shape))) for p in parameters]
+    trial = specialize_shapes(mlir.parse(mlir.to_bytecode(module)), types).replacement
+    mlir.remove_unused(trial)
+    refuse_mixing(trial, quotes_source=True)
+    refuse_short_tables(trial, max_model_len)
+
+
+def _forget_paths(module: ir.Module, keeps_lines: bool) -> None:
+    """Locations hold this machine's paths, which would also make equal programs differ."""
+    ops = mlir.walk(module) if keeps_lines else []
+    sources = list(map(mlir.source_line, ops))
+    mlir.run_passes(module, "strip-debuginfo")
+    for op, source in zip(ops, sources, strict=True):
+        if source:
+            file, _, line = source.rpartition(":")
+            op.location = ir.Location.file(Path(file).name, int(line), 0)
 
 
 def _annotate(module: ir.Module, names: Sequence[str], max_model_len: int) -> None:

@@ -9,14 +9,14 @@ import jax
 import numpy as np
 
 from hloserve.common.errors import HloserveError
-from hloserve.models.batch import Batch
+from hloserve.models.batch import Batch, Step
 from hloserve.models.checkpoints.hub import download_text_files
 from hloserve.models.checkpoints.layout import checked_block_size
 from hloserve.models.checkpoints.locate import local_folder
 from hloserve.models.checkpoints.tensors import DTYPES, PIECE_BYTES
 from hloserve.models.checkpoints.text_side import read_text_files
 from hloserve.models.exporting.bundle import staged, write_bundle
-from hloserve.models.exporting.program import Step, trace_program
+from hloserve.models.exporting.program import trace_program
 from hloserve.models.exporting.weight_tree import WeightTree
 
 _STORED_AS = {name: stored for stored, name in DTYPES.items()}
@@ -60,6 +60,7 @@ def export(
             kv_shapes,
             block_size,
             max_model_len,
+            keeps_lines=True,
         )
         write_bundle(folder, program, tensors, texts)
 

@@ -85,6 +85,8 @@ class Compiler:
         return Compiled(tuple(steps), Verdict(**fields["verdict"]))
 
     def _types(self, shape: StepShape) -> tuple[TensorType, ...]:
+        # An axis of one cannot be told from the axes beside it, so the rows would be lost.
+        shape = dataclasses.replace(shape, tokens=max(shape.tokens, 2), logits=max(shape.logits, 2))
         return tuple(self._config.parameter_types(self.program.signature, shape))
 
     def _shapes(self, skips_padding: bool) -> Sequence[StepShape]:

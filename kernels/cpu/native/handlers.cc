@@ -168,20 +168,15 @@ void experts(const Call& call) {
   });
 }
 
-// (x, indices) -> (out, row_ends). Real indices ascend, so zeros at the end are padding.
+// (x, indices). The real rows are those of the result.
 void select_rows(const Call& call) {
-  auto x = call.Rows(call.operand(0));
-  auto indices = call.operand<int32_t>(1);
-  auto out = call.result(0);
-  Require(out.rows() == indices.size && out.width() == x.width(),
-          "selected rows do not fit their buffer");
-  int32_t count = indices.size;
-  while (count > 1 && indices.data[count - 1] == 0) --count;
-  for (int32_t i = 0; i < count; ++i) {
-    Require(indices.data[i] >= 0 && indices.data[i] < call.rows, "logits_indices is out of range");
-    std::copy_n(x.row(indices.data[i]), x.width(), out.row(i));
+  auto x = call.operand(0);
+  auto indices = call.Rows(call.operand<int32_t>(1), 1);
+  auto out = call.Rows(call.result(0), x.width());
+  for (int64_t i = 0; i < call.rows; ++i) {
+    std::copy_n(x.row(std::clamp<int64_t>(indices.data[i], 0, x.rows() - 1)), x.width(),
+                out.row(i));
   }
-  call.result<int32_t>(1).data[0] = count;
 }
 
 template <void kKernel(const Call&)>
@@ -205,6 +200,8 @@ ffi::Error Allocate(ffi::RemainingRets pools) {
   return ffi::Error::Success();
 }
 
+ffi::Error Nothing(ffi::RemainingArgs, ffi::RemainingRets) { return ffi::Error::Success(); }
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -221,6 +218,8 @@ HLOSERVE_HANDLER(paged_attention);
 HLOSERVE_HANDLER(experts);
 HLOSERVE_HANDLER(select_rows);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_allocate, Allocate, ffi::Ffi::Bind().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_uninitialized, Nothing,
+                              ffi::Ffi::Bind().RemainingArgs().RemainingRets());
 #pragma GCC visibility pop
 
 }  // namespace hloserve

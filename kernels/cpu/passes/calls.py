@@ -1,15 +1,14 @@
 """Kernel calls as the CPU passes see them, before their weights are packed.
 
 Until then a call is a custom call whose settings are JSON, and which names its weights there
-instead of taking them as operands. Its first operand says how many rows are real.
+instead of taking them as operands. Its first operand says how many rows are real: all of them,
+until `compile_rows` knows better.
 """
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
@@ -33,10 +32,6 @@ class Call:
     settings: Mapping[str, Any]
 
     @property
-    def row_ends(self) -> Value:
-        return self.op.operands[0]
-
-    @property
     def operands(self) -> list[Value]:
         return list(self.op.operands)[1:]
 
@@ -44,9 +39,7 @@ class Call:
         """Puts a changed call in this one's place."""
         operands = self.operands if operands is None else operands
         types = [mlir.type_of(result) for result in self.op.results]
-        call = emit(
-            self.op, self.kernel, self.row_ends, operands, types, {**self.settings, **settings}
-        )
+        call = emit(self.op, self.kernel, operands, types, {**self.settings, **settings})
         mlir.replace(self.op, call.op.results)
         return call
 
@@ -54,13 +47,13 @@ class Call:
 def emit(
     before: Operation,
     kernel: Op,
-    row_ends: Value,
     operands: Sequence[Value],
     results: Sequence[TensorType],
     settings: Mapping[str, Any],
 ) -> Call:
     settings = {**DEFAULTS.get(kernel, {}), **settings}
     with ir.InsertionPoint(before):
+        row_ends = mlir.constant(results[0].shape[:1])
         op = stablehlo.CustomCallOp(
             [mlir.to_ir(type) for type in results],
             [row_ends, *operands],
@@ -84,9 +77,3 @@ def as_call(op: Operation | None, kernel: Op | None = None) -> Call | None:
 def calls(module: mlir.Module, kernel: Op | None = None) -> Iterator[Call]:
     """The calls in order. A pass may remove the one that it was handed, and those before it."""
     return filter(None, (as_call(op, kernel) for op in mlir.body(module)))
-
-
-def all_rows(before: Operation, count: int) -> Value:
-    """A `row_ends` for a call whose real rows are not known."""
-    with ir.InsertionPoint(before):
-        return stablehlo.constant(ir.DenseElementsAttr.get(np.array([count], np.int32)))

@@ -108,5 +108,4 @@ def _merge(sources: list[Call], before: Call, type: TensorType, activation: str 
         return matrix(parts, gated=activation is not None)
 
     settings = {"matrix": joined("matrix"), "bias": joined("bias"), "activation": activation}
-    first = sources[0]
-    return emit(before.op, Op.LINEAR, first.row_ends, first.operands, [type], settings).op.result
+    return emit(before.op, Op.LINEAR, sources[0].operands, [type], settings).op.result

@@ -6,9 +6,12 @@ from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
 from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.passes.pipeline import Outcome
+from hloserve.hlo_tools.rows.lanes import dot_axes
 from hloserve.hlo_tools.signature import FLOATS, TensorType
-from hloserve.kernels.cpu.passes.calls import all_rows, emit
-from hloserve.kernels.cpu.passes.recipes import Part, Tracer, matrix, reshaped, transposed
+from hloserve.kernels.cpu.passes.calls import emit
+from hloserve.kernels.cpu.passes.recipes import Part, Tracer, matrix, one_of, reshaped, transposed
+
+MAX_BATCHED_MATRICES = 256  # each gets a call of its own
 
 
 def recognize_ops(module: mlir.Module) -> Outcome:
@@ -29,18 +32,13 @@ def recognize_ops(module: mlir.Module) -> Outcome:
 
 
 def _has_matmul(op: Operation) -> bool:
-    nested = (inner for region in op.regions for block in region for inner in block)
-    return op.name.startswith("stablehlo.dot") or any(
-        _has_matmul(inner.operation) for inner in nested
-    )
+    return any(each.name.startswith("stablehlo.dot") for each in mlir.nested(op))
 
 
 def _call(op: Operation, kernel: Op, x: Value, weight: Part, width: int, **settings: bool) -> Value:
     rows = mlir.type_of(x).shape[0]
     result = TensorType("f32", (rows, width))
-    call = emit(
-        op, kernel, all_rows(op, rows), [x], [result], {"matrix": matrix([weight]), **settings}
-    )
+    call = emit(op, kernel, [x], [result], {"matrix": matrix([weight]), **settings})
     return mlir.convert(call.op.result, mlir.type_of(op.result).dtype)
 
 
@@ -52,24 +50,43 @@ def _matmul(op: Operation, tracer: Tracer) -> str | None:
         return "neither operand is a floating-point weight as it is stored"
     if x_type.dtype not in FLOATS or result.dtype not in FLOATS or 0 in x_type.dims:
         return "its activations are not bf16, f16 or f32"
-    if op.name == "stablehlo.dot":
-        summed = [[len(mlir.type_of(op.operands[0]).dims) - 1], [0]]
-    else:
-        numbers = stablehlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
-        if numbers.lhs_batching_dimensions:
-            return "it has batch dimensions"
-        summed = [numbers.lhs_contracting_dimensions, numbers.rhs_contracting_dimensions]
-
-    x_kept = [axis for axis in range(len(x_type.dims)) if axis not in summed[1 - side]]
-    weight_kept = [axis for axis in range(len(weight["shape"])) if axis not in summed[side]]
-    rows = math.prod(x_type.shape[axis] for axis in x_kept)
+    batch, summed = dot_axes(op)
+    x_batch, x_summed, weight_batch, weight_summed = (
+        axes[each] for each in (1 - side, side) for axes in (batch, summed)
+    )
+    x_kept = [axis for axis in range(len(x_type.dims)) if axis not in x_batch + x_summed]
+    weight_kept = [a for a in range(len(weight["shape"])) if a not in weight_batch + weight_summed]
+    count, rows, inputs = (
+        math.prod(x_type.shape[axis] for axis in axes) for axes in (x_batch, x_kept, x_summed)
+    )
+    if count > MAX_BATCHED_MATRICES:
+        return f"it has over {MAX_BATCHED_MATRICES} matrices"
     outputs = math.prod(weight["shape"][axis] for axis in weight_kept)
-    inputs = math.prod(x_type.shape) // rows
-    weight = reshaped(transposed(weight, [*weight_kept, *summed[side]]), (outputs, inputs))
+    weight = transposed(weight, [*weight_batch, *weight_kept, *weight_summed])
     with ir.InsertionPoint(op):
-        x = mlir.reshape(mlir.transpose(x, [*x_kept, *summed[1 - side]]), (rows, inputs))
-        product = _call(op, Op.LINEAR, mlir.convert(x, "f32"), weight, outputs)
-        product = mlir.transpose(product, (0, 1) if side else (1, 0))
+        x = mlir.transpose(mlir.convert(x, "f32"), [*x_batch, *x_kept, *x_summed])
+        if count == 1:
+            x, weight = mlir.reshape(x, (rows, inputs)), reshaped(weight, (outputs, inputs))
+            product = _call(op, Op.LINEAR, x, weight, outputs)
+        else:
+            x, weight = (
+                mlir.reshape(x, (count, rows, inputs)),
+                reshaped(weight, (count, outputs, inputs)),
+            )
+            products = []
+            for index in range(count):
+                part = stablehlo.slice(x, [index, 0, 0], [index + 1, rows, inputs], [1, 1, 1])
+                part = _call(
+                    op,
+                    Op.LINEAR,
+                    mlir.reshape(part, (rows, inputs)),
+                    one_of(weight, index),
+                    outputs,
+                )
+                products.append(mlir.reshape(part, (1, rows, outputs)))
+            product = stablehlo.concatenate(products, 0)
+        if side == 0:
+            product = mlir.transpose(mlir.reshape(product, (count, rows, outputs)), (0, 2, 1))
         product = mlir.reshape(product, result.shape)
     mlir.replace(op, [product])
     return None

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 from examples import new_architecture
 from hloserve.common.errors import HloserveError
-from hloserve.models import Batch, export, ops
+from hloserve.models import export, ops, run_eagerly
 from hloserve.models.flax_nnx import nnx
 from hloserve.runtime.execution.session import Session
 from tests.checkpoints import VOCAB_SIZE
@@ -43,12 +43,10 @@ def assert_serves_as_it_runs(bundle, step, weights, kv_shapes):
     """Compares chunked, cached decoding with one eager call on the whole sequence."""
     prompt = np.random.default_rng(0).integers(0, 256, 70).tolist()
     with Session(bundle, OPTIONS) as session:
+        assert session.same_bits
         tokens, logprobs = greedy(session, prompt, 4)
-    ids = prompt + tokens[:-1]
-    fields = (ids, range(73), [0, 73], [73], [[0]], [0, 0, 1], range(69, 73))
-    pools = [jnp.zeros((1, 128, 2, *shape), jnp.float16) for shape in kv_shapes]
-    logits, _ = step(weights, Batch(*(jnp.array(field, jnp.int32) for field in fields)), pools)
-    np.testing.assert_allclose(logprobs, log_softmax(np.asarray(logits)), atol=0.01)
+    _, logits = run_eagerly(step, weights, [[5, 6], prompt + tokens[:-1]], kv_shapes=kv_shapes)
+    np.testing.assert_allclose(logprobs, log_softmax(logits[-4:]), atol=0.01)
 
 
 def test_nnx_module_serves_as_it_runs_and_shared_weights_are_stored_once(run_export):

@@ -74,7 +74,7 @@ def test_a_bf16_pool_is_updated_in_place(tmp_path, caplog, capsys):
     with caplog.at_level(logging.WARNING):
         assert mean_error(model, model.save(tmp_path)) < 0.05
     assert "whole KV buffer" not in caplog.text
-    assert inspect(tmp_path, capsys)["passes"][1]["changes"] == {
+    assert inspect(tmp_path, capsys)["passes"][2]["changes"] == {
         "bf16 KV buffers kept as integers": 2
     }
 

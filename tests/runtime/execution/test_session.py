@@ -1,6 +1,5 @@
 import json
 import logging
-import os
 import shutil
 from dataclasses import replace
 
@@ -16,6 +15,7 @@ from hloserve.runtime.execution import pjrt
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.execution.session import Session
 from tests.checkpoints import write_checkpoint
+from tests.damage import flip_bit
 from tests.models.greedy import OPTIONS, greedy
 
 PROMPT = list(range(100, 170))
@@ -146,10 +146,7 @@ def test_a_warm_start_compiles_no_step_and_damage_is_rebuilt(
     logprobs(tiny_bundle)
     assert len(compiled) == 2
     for path in [*tmp_path.glob("weights/*/0.bin"), *tmp_path.glob("programs/*/1.bin")]:
-        status, data = path.stat(), bytearray(path.read_bytes())
-        data[len(data) // 2] ^= 1
-        path.write_bytes(data)
-        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # as silent as a failing disk
+        flip_bit(path)
     np.testing.assert_array_equal(logprobs(tiny_bundle), expected)
     assert len(compiled) == 4
     logprobs(tiny_bundle, role="prefill")
@@ -164,7 +161,8 @@ def test_changed_weights_are_never_served_stale(tiny_bundle, tmp_path):
         Session(tiny_bundle, replace(OPTIONS, threads=1)) as twin,
     ):
         assert before.fingerprint == twin.fingerprint
-    (bundle / "weights.safetensors").write_bytes((other / "weights.safetensors").read_bytes())
+    for name in ("weights.safetensors", "manifest.json"):
+        (bundle / name).write_bytes((other / name).read_bytes())
     np.testing.assert_array_equal(logprobs(bundle), logprobs(other))
     with Session(bundle, OPTIONS) as after:
         assert after.fingerprint != before.fingerprint

@@ -94,7 +94,7 @@ def rewrite(bundle, count, dump=None):
 
 def test_only_the_logits_are_gathered(tiny_bundle, tmp_path):
     rewrite(tiny_bundle, 2, tmp_path)
-    text = (tmp_path / "02-shard.mlir").read_text()
+    text = (tmp_path / "03-shard.mlir").read_text()
     (gather,) = (line for line in text.splitlines() if "all_gather" in line)
     assert gather.endswith("x272xf32>")
     assert text.count("all_reduce") == 1 + 2 * 2  # the embedding, then two a layer

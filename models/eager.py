@@ -1,0 +1,45 @@
+"""Runs a step without exporting it, to compare it with a reference or to debug it."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE
+from hloserve.models.batch import Batch, Step
+
+
+def run_eagerly(
+    step: Step,
+    weights: Any,
+    prompts: Sequence[Sequence[int]],
+    *,
+    kv_shapes: Sequence[tuple[int, int]],
+) -> list[np.ndarray]:
+    """Returns the logits `[len(prompt), vocab]` after each token of each prompt.
+
+    The prompts share one step, as requests do. Nothing is traced, so `print` and a debugger work.
+    `step`, `weights` and `kv_shapes` are as for `export`.
+    """
+    if not len(prompts) or not all(np.ndim(prompt) == 1 and len(prompt) for prompt in prompts):
+        raise HloserveError("prompts must be a list of lists of token ids, such as [[1, 2, 3]]")
+    lengths = list(map(len, prompts))
+    starts, pages = [0, *accumulate(lengths)], -(-max(lengths) // BLOCK_SIZE_MULTIPLE)
+    fields = {
+        "input_ids": np.concatenate(prompts),
+        "input_positions": np.concatenate(list(map(np.arange, lengths))),
+        "query_start_loc": starts,
+        "seq_lens": lengths,
+        "block_tables": np.arange(len(prompts) * pages).reshape(-1, pages),
+        "request_distribution": [0, 0, len(prompts)],
+        "logits_indices": np.arange(starts[-1]),
+    }
+    batch = Batch(**{name: jnp.asarray(value, jnp.int32) for name, value in fields.items()})
+    blocks = (len(prompts) * pages, BLOCK_SIZE_MULTIPLE, 2)
+    pools = [jnp.zeros((*blocks, *shape), jnp.float16) for shape in kv_shapes]
+    logits, _ = step(jax.tree.map(jnp.asarray, weights), batch, pools)
+    return [np.asarray(logits[start:end], np.float32) for start, end in pairwise(starts)]
