@@ -60,15 +60,15 @@ def test_embedding_reads_the_packed_table(build, form):
     assert relative_error(rows, table[ids].astype(float)) <= (tolerance if "int" in form else 0)
 
 
-def test_lossless_packing_keeps_every_bf16_value_in_12_bits(build):
+def test_lossless_packing_keeps_every_bf16_value(build):
     random = np.random.default_rng(2)
     table = normal(random, (4096, 1024), BF16)
-    every = np.arange(1 << 16, dtype=np.uint16)[::3]  # subnormals, infinities and NaNs too
+    every = np.arange(1 << 16, dtype=np.uint16)  # subnormals, infinities and NaNs too
     table.reshape(-1).view(np.uint16)[random.choice(table.size, len(every), replace=False)] = every
     ids = np.arange(len(table), dtype=np.int32)
     kernel = Kernel(EMBEDDING, [table, ids], build)
     np.testing.assert_array_equal(kernel(table, ids).view(np.uint32) >> 16, table.view(np.uint16))
-    assert 8 * kernel.packed_bytes / table.size < 12.5
+    assert 8 * kernel.packed_bytes / table.size < 13  # 12.1, and the escapes of these values
 
 
 def test_lossless_packing_changes_no_bit_of_a_product(build):

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 LENGTHS = (1, 2, 31, 32, 33, 200, 700)
 NEW_TOKENS = 8
+MAX_ERROR = 0.005
 STRETCH = {"factor": 8.0, "original_max_position_embeddings": 128}
 YARN = STRETCH | {"rope_type": "yarn"}
 LLAMA3 = STRETCH | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -85,11 +86,11 @@ def test_real_smollm2_matches_transformers(smol_bundle):
     ids = Tokenizer.from_file(str(smol_bundle / "tokenizer.json")).encode(" ".join(days)).ids
     assert len(ids) >= max(LENGTHS)
     prompts = [ids[:length] for length in LENGTHS]
-    assert mean_error(smol_bundle, download_checkpoint(SMOL), prompts) <= 0.01
+    assert mean_error(smol_bundle, download_checkpoint(SMOL), prompts) <= MAX_ERROR
 
 
 def test_random_qwen3_matches_transformers(tiny_bundle, tiny_checkpoint):
-    assert mean_error(tiny_bundle, tiny_checkpoint, random_prompts()) <= 0.01
+    assert mean_error(tiny_bundle, tiny_checkpoint, random_prompts()) <= MAX_ERROR
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -98,7 +99,7 @@ def test_family_and_form_match_transformers(tmp_path, form):
     checkpoint = write_checkpoint(tmp_path, family, **fields)
     if form.endswith("sharded"):
         shard_weights(checkpoint)
-    assert mean_error(resolve_bundle(str(checkpoint)), checkpoint, random_prompts()) <= 0.02
+    assert mean_error(resolve_bundle(str(checkpoint)), checkpoint, random_prompts()) <= MAX_ERROR
 
 
 @pytest.mark.parametrize("slip", [{"rope_theta": 40_000.0}, WINDOW | {"max_window_layers": 1}])
