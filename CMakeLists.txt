@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.19)
 project(hloserve LANGUAGES CXX)
 
 set(SANITIZE "" CACHE STRING "Sanitizers to build the kernels with, such as address,undefined")
@@ -18,8 +18,10 @@ function(add_kernels name)
   target_compile_features(${name} PRIVATE cxx_std_20)
   target_include_directories(${name} SYSTEM PRIVATE "${jaxlib}/include")
   # Contraction would let the compiler round one loop differently from its twin.
+  # GCC and clang each pass over the one warning option that only the other knows.
   target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -fvisibility=hidden
-                         -Wall -Wno-psabi -Wno-maybe-uninitialized ${ARGN})
+                         -Wall -Wno-psabi -Wno-unknown-warning-option -Wno-maybe-uninitialized
+                         ${ARGN})
   target_link_libraries(${name} PRIVATE Threads::Threads)
   if(SANITIZE)
     target_compile_options(${name} PRIVATE -O1 -g1 -fsanitize=${SANITIZE} -fno-sanitize-recover=all)

@@ -11,6 +11,7 @@ LOCKED := $(BIN)/python $(INSTALL) --require-hashes --no-deps
 EDITABLE := $(INSTALL) --no-build-isolation --no-deps --editable . \
   --config-settings=cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=$(CMAKE_CXX_COMPILER_LAUNCHER)
 NATIVE := $(wildcard kernels/cpu/native/*)
+POOL_STRESS := tests/kernels/cpu/pool_stress.cc
 # The folder itself is listed, as its time changes when a file is removed.
 KERNEL_INPUTS := CMakeLists.txt pyproject.toml kernels/cpu/native $(NATIVE)
 DEVELOPMENT := \# Needed only for development
@@ -18,7 +19,7 @@ DEVELOPMENT := \# Needed only for development
 # Test packages are installed without bytecode, since the tests import little of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install test test-quick test-sanitized lint format lock clean
+.PHONY: serve install test test-quick test-sanitized test-threads test-clang lint format lock clean
 .NOTPARALLEL:  # two runs of pip must not share an environment
 
 serve: install
@@ -37,19 +38,29 @@ test-quick: install .venv/.development
 test-sanitized: .venv-sanitized/.hloserve
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 .venv-sanitized/bin/python -m pytest \
-	  --capture=sys $(or $(ARGS),tests/kernels/cpu tests/kernels/cpu/test_sampling.py)
+	  --capture=sys $(or $(ARGS),tests/kernels/cpu)
+
+# ThreadSanitizer cannot start where addresses are randomised over too many bits.
+test-threads:
+	@mkdir -p build
+	$(CXX) -std=c++20 -O1 -g -Wall -Wno-psabi -fsanitize=thread -pthread -Ikernels/cpu/native \
+	  $(POOL_STRESS) kernels/cpu/native/parallel.cc -o build/pool_stress
+	setarch -R build/pool_stress
+
+test-clang: .venv-clang/.hloserve
+	.venv-clang/bin/python -m pytest $(or $(ARGS),tests/kernels/cpu tests/formats)
 
 lint: .venv/.development
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(POOL_STRESS)
 	PYTHONPATH=src $(BIN)/lint-imports
 	$(BIN)/mypy
 
 format: .venv/.development
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(NATIVE) $(POOL_STRESS)
 
 # Resolves everything together, then puts what `make serve` needs first. ARGS=--upgrade renews all.
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version=3.11 --fork-strategy=fewest \
@@ -63,7 +74,7 @@ lock: .venv/.development
 	    .venv/serve.txt .venv/all.txt; } > requirements.lock
 
 clean:
-	rm -rf .venv .venv-sanitized build dist
+	rm -rf .venv .venv-sanitized .venv-clang build dist
 
 .venv/.locked: requirements.lock
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("set PYTHON to 3.11 or newer")'
@@ -88,11 +99,14 @@ clean:
 	@$(BIN)/python $(EDITABLE) --config-settings=build-dir=build/kernels
 	@touch $@
 
-# This environment borrows all but hloserve from .venv.
-.venv-sanitized/.hloserve: .venv/.development $(KERNEL_INPUTS)
-	@echo 'Building the kernels with sanitizers'
+# These environments borrow all but hloserve from .venv.
+DEFINE := --config-settings=cmake.define.
+SETTINGS_sanitized := $(DEFINE)SANITIZE=address,undefined --config-settings=install.strip=false
+SETTINGS_clang := $(DEFINE)CMAKE_CXX_COMPILER=clang++ $(DEFINE)CMAKE_CXX_FLAGS=-Werror
+.venv-%/.hloserve: .venv/.development $(KERNEL_INPUTS)
+	@echo 'Building the $* kernels'
 	@$(BIN)/python -m venv --clear --without-pip $(@D)
 	@realpath .venv/lib/*/site-packages > "$$(echo $(@D)/lib/*/site-packages)/borrowed.pth"
-	@$(@D)/bin/python $(EDITABLE) --ignore-installed --config-settings=build-dir=build/sanitized \
-	  --config-settings=cmake.define.SANITIZE=address,undefined --config-settings=install.strip=false
+	@$(@D)/bin/python $(EDITABLE) --ignore-installed --config-settings=build-dir=build/$* \
+	  $(SETTINGS_$*)
 	@touch $@

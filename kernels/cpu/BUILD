@@ -27,6 +27,7 @@ FLAGS = [
     "-fvisibility=hidden",
     "-Wall",
     "-Wno-psabi",
+    "-Wno-unknown-warning-option",
     "-Wno-maybe-uninitialized",
 ]
 

@@ -22,8 +22,16 @@ LOCK = (ROOT / "requirements.lock").read_text()
 SERVING_LOCK = LOCK.partition("# Needed only for development")[0]
 
 
-def pins(lock):
-    return dict(re.findall(r"^([\w-]+)==(\S+)", lock, re.MULTILINE))
+def needed(lines, python):
+    """The requirements that apply under that version of Python, by name."""
+    versions = {"python_version": python, "python_full_version": f"{python}.0"}
+    applying = (r for r in map(Requirement, lines) if not r.marker or r.marker.evaluate(versions))
+    return {canonicalize_name(requirement.name): requirement.specifier for requirement in applying}
+
+
+def pins(lock, python="3.11"):
+    lines = re.findall(r"^([\w-]+==.*) \\$", lock, re.MULTILINE)
+    return {name: str(pin).removeprefix("==") for name, pin in needed(lines, python).items()}
 
 
 def name_of(requirement):
@@ -38,11 +46,22 @@ def name_of(requirement):
     ],
     ids=["serving", "development"],
 )
-def test_lock_satisfies_pyproject(lock, requirements):
-    locked = pins(lock)
+@pytest.mark.parametrize("python", ["3.11", "3.15"])
+def test_lock_satisfies_pyproject(lock, requirements, python):
+    locked = pins(lock, python)
     for line in requirements:
-        version = locked.get(name_of(line))
-        assert version and version in Requirement(line).specifier, f"{line}: run `make lock`"
+        for name, allowed in needed([line], python).items():
+            assert name in locked and locked[name] in allowed, f"{line}: run `make lock`"
+
+
+@pytest.mark.parametrize(("python", "oldest"), [("3.11", "0.10.2"), ("3.15", "0.11.1")])
+def test_kernels_are_built_against_the_oldest_jaxlib_of_that_python(python, oldest):
+    assert needed(PYPROJECT["build-system"]["requires"], python)["jaxlib"] == f"=={oldest}"
+
+
+def test_cmake_is_asked_for_a_version_that_has_command_error_is_fatal():
+    minimum = re.search(r"VERSION (\d+)\.(\d+)", (ROOT / "CMakeLists.txt").read_text())
+    assert tuple(map(int, minimum.groups())) >= (3, 19)
 
 
 def test_lock_holds_only_hashed_pins_and_so_names_no_host():
