@@ -136,6 +136,7 @@ GENERATE = (
     _text("prompt", "TEXT", "The prompt."),
     _text("input", "FILE", "JSON Lines with one request a line, in place of --prompt."),
     _text("output", "FILE", "Where the results of --input go. Default: standard output."),
+    _switch("overwrite", "Empty --output first. Without it, the same job is resumed."),
     _switch("raw", "Continue the prompt as it is, without the chat template."),
     SYSTEM,
     CHAT_TEMPLATE,

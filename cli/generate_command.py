@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from pathlib import Path
 
 from absl import flags
 
@@ -24,6 +24,8 @@ def run(values: flags.FlagValues) -> int:
         raise HloserveError("--prompt is empty; give some text")
     if values.output and not values.input:
         raise HloserveError("--output goes with --input; redirect the answer to --prompt with >")
+    if values.overwrite and not values.output:
+        raise HloserveError("--overwrite goes with --output")
     if values.raw and (values.system or values.chat_template):
         raise HloserveError("--raw applies no chat template, so it takes no --system or template")
     params = SamplingParams(**SAMPLING.given(values))
@@ -31,15 +33,28 @@ def run(values: flags.FlagValues) -> int:
         with load_llm(values, chat_template=values.chat_template) as llm:
             show_reply(llm.stream(_framing(llm, values)(values.prompt), params))
         return 0
+    return _run_batch(values)
 
-    from hloserve.cli import batch_job
 
-    with ExitStack() as stack:
-        lines = stack.enter_context(batch_job.open_input(values.input))
-        llm = stack.enter_context(load_llm(values, chat_template=values.chat_template))
-        output = stack.enter_context(batch_job.open_output(values.output, values.input))
-        job = batch_job.BatchJob(llm, SAMPLING.given(values), _framing(llm, values), output)
-        return 1 if job.run(lines) else 0
+def _run_batch(values: flags.FlagValues) -> int:
+    from hloserve.cli.batch.identity import job_hash
+    from hloserve.cli.batch.job import BatchJob
+    from hloserve.cli.batch.lines import open_input, read_lines
+    from hloserve.cli.batch.output import Output
+
+    path = Path(values.output).expanduser() if values.output else None
+    with open_input(values.input) as file:
+        if path and path.is_file() and path.samefile(file.name):
+            raise HloserveError(f"--output and --input are both {path}; choose another output")
+        with Output(path, job_hash(values)) as output:
+            output.open()
+            lines = read_lines(file) if values.overwrite else output.unfinished(read_lines(file))
+            if output.num_kept:
+                logger.info("Keeping the %d results in %s", output.num_kept, path)
+            with load_llm(values, chat_template=values.chat_template) as llm:
+                output.begin()
+                job = BatchJob(llm, SAMPLING.given(values), _framing(llm, values), output)
+                return 1 if job.run(lines) else 0
 
 
 def _framing(llm: LLM, values: flags.FlagValues) -> Callable[[str], Prompt]:

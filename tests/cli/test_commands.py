@@ -6,7 +6,7 @@ import pytest
 
 from hloserve import LLM, Chat, HloserveError, SamplingParams
 from hloserve.cli.bench_command import Run
-from hloserve.common.cache import ArtifactCache
+from hloserve.common.cache import ArtifactCache, Holder
 
 FLAGS = ["--max_tokens=12", "--seed=3", "--ignore_eos", "--num_blocks=64"]
 PARAMS = SamplingParams(max_tokens=12, seed=3, ignore_eos=True)
@@ -104,4 +104,7 @@ def test_cache_is_listed_and_cleared(run, tmp_path, monkeypatch):
     monkeypatch.setenv("HLOSERVE_CACHE_DIR", str(tmp_path))
     ArtifactCache().entry("bundles", "key", "my model", lambda folder: (folder / "a").touch())
     assert "my model" in run("cache", "list")[1]
+    with Holder() as holder:
+        holder.load(lambda: ArtifactCache().find("bundles", "key"))
+        assert "a running process uses them\n1 entries" in run("cache", "clear")[1]
     assert run("cache", "clear")[1].startswith("0 entries")

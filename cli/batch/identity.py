@@ -1,0 +1,41 @@
+"""What makes two runs the same job."""
+
+import json
+from pathlib import Path
+
+import xxhash
+from absl import flags
+
+from hloserve.cli.flags import SAMPLING
+from hloserve.common.text_files import read_text
+from hloserve.hlo_tools.contract import PROGRAM_FILES
+from hloserve.hlo_tools.manifest import Manifest, file_checksum
+from hloserve.models.checkpoints.layout import TEXT_FILES
+from hloserve.models.resolve import resolve_bundle
+
+# With the sampling flags, these decide a result. The others only make room for it, or speed it up.
+_DECIDING_FLAGS = ("max_tokens", "quantization", "raw", "system")
+
+
+def job_hash(values: flags.FlagValues) -> str:
+    """Of the model's contents and those flags, so it is the same under any path or host."""
+    bundle = resolve_bundle(values.model, values.block_size)
+    paths = (path for pattern in (*PROGRAM_FILES, *TEXT_FILES) for path in bundle.glob(pattern))
+    facts = [
+        {path.name: file_checksum(path) for path in paths},
+        Manifest.read(bundle).tensors or _weights_hash(bundle),
+        values.chat_template and read_text(Path(values.chat_template).expanduser()),
+        SAMPLING.given(values),
+        {name: values[name].value for name in _DECIDING_FLAGS if values[name].value},
+    ]
+    return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
+
+
+def _weights_hash(bundle: Path) -> str:
+    """For a bundle without checksums. It is read once, and the cache keeps the result."""
+    from hloserve.hlo_tools.program import load_program
+    from hloserve.runtime.execution.weights import weights_digest
+
+    weights = load_program(bundle).weights
+    assert weights is not None
+    return weights_digest(weights).hex()
