@@ -10,14 +10,21 @@ GENERATION_FILE = "generation_config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 TOKENIZER_FILE = "tokenizer.json"
-TOKENIZER_FILES = (
-    TOKENIZER_FILE,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
-TEXT_FILES = (CONFIG_FILE, GENERATION_FILE, INDEX_FILE, *TOKENIZER_FILES)
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+# From a file's path in a checkpoint to its name in a bundle, which is flat. The later one wins.
+TOKENIZER_SOURCES = {
+    TOKENIZER_FILE: TOKENIZER_FILE,
+    TOKENIZER_CONFIG_FILE: TOKENIZER_CONFIG_FILE,
+    "special_tokens_map.json": "special_tokens_map.json",
+    "added_tokens.json": "added_tokens.json",
+    "chat_template.json": "chat_template.json",
+    "chat_template.jinja": "chat_template.jinja",
+    "additional_chat_templates/default.jinja": "chat_template.jinja",
+    "chat_template.tool_use.jinja": "chat_template.tool_use.jinja",
+    "additional_chat_templates/tool_use.jinja": "chat_template.tool_use.jinja",
+}
+TOKENIZER_FILES = frozenset(TOKENIZER_SOURCES.values())
+TEXT_FILES = (CONFIG_FILE, GENERATION_FILE, INDEX_FILE, *TOKENIZER_SOURCES)
 
 DEFAULT_BLOCK_SIZE = 32
 MAX_BLOCK_SIZE = 1024

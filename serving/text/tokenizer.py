@@ -1,19 +1,19 @@
 """Text to token ids, and a token id to its bytes."""
 
 import functools
-import json
 import re
 import secrets
+import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import tokenizers
-from tokenizers import normalizers
 
 from hloserve.common.errors import HloserveError
-from hloserve.common.text_files import read_settings
+from hloserve.serving.text.families import Step
+from hloserve.serving.text.recipe import Recipe, is_byte_level, read_recipe, restyled
 
-_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _USUAL_CHARS_PER_TOKEN = 6  # above prose and code, so that a prompt that fits is encoded once
 _CUT_TOKENS = 256  # more than cutting a text in two can add to its count
@@ -29,41 +29,23 @@ class Tokenizer:
     """A bundle's tokenizer. Safe to share between threads."""
 
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
         try:
-            self._backend = backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+            self._recipe, self.named_tokens, self.settings = read_recipe(folder)
+            self._backend = self._build(self._recipe)
+        except HloserveError:
+            raise
         except Exception as error:  # the library raises bare Exceptions
-            raise HloserveError(f"cannot read the tokenizer {path}: {error}") from None
-        backend.no_padding()
-        backend.no_truncation()
-
-        self.settings = read_settings(folder / "special_tokens_map.json")
-        self.settings |= read_settings(folder / "tokenizer_config.json")
-        self.named_tokens: dict[str, str] = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in _NAMED_TOKENS
-            if (token := self.settings.get(name))
-        }
-        added = backend.get_added_tokens_decoder()
+            raise HloserveError(
+                f"cannot read the tokenizer {folder / 'tokenizer.json'} with its "
+                f"tokenizer_config.json: {error}"
+            ) from None
+        added = self._backend.get_added_tokens_decoder()
         self.added_tokens = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-
-        # Added tokens are matched before the text is normalized. So `breaker` inside one hides it
-        # from that match, and is then deleted: the token's characters are encoded as plain text.
+        # Put inside an added token, it makes `encode` take the token's characters as plain text.
         self.breaker = f"{secrets.randbits(128):039d}"
-        late = [token for token in added.values() if token.special and token.normalized]
-        backend.add_special_tokens(
-            [
-                tokenizers.AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
-                for t in late
-            ]
-        )
-        steps = [normalizers.Replace(self.breaker, ""), backend.normalizer]
-        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-
-        decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
-        kinds = {step.get("type") for step in decoder.get("decoders", [decoder])}
-        self._byte_level = "ByteLevel" in kinds
+        self.drops_first_space = any(map(_drops_first_space, self._recipe.decoders))
+        self._byte_level = is_byte_level(self._recipe.decoders)
         self.token_bytes = functools.cache(self.spell)
 
     def is_far_over(self, text: str, num_tokens: int) -> bool:
@@ -77,17 +59,34 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Encodes without holding the GIL. A BOS that the text has is not added again."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise HloserveError(f"the text is not valid Unicode at index {error.start}") from None
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        token_ids: list[int] = encoding.ids
+        backend = self._breaking if self.breaker in text else self._backend
+        token_ids = _encode(backend, text, add_special_tokens)
         bos = self.token_id(self.named_tokens.get("bos_token", ""))
         written_and_added = token_ids[:2] == [bos, bos] and not text.startswith(
             2 * self.named_tokens["bos_token"]
         )
         return token_ids[1:] if add_special_tokens and written_and_added else token_ids
+
+    def encode_part(self, text: str) -> list[int]:
+        """The tokens of text in the middle of a reply: nothing is put before it or normalized."""
+        return _encode(self._continuing, text, add_special_tokens=False)
+
+    def token_starts(self, text: str, num_tokens: int) -> list[int]:
+        """Where each of the `num_tokens` tokens that `encode` made of `text` starts in it."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        if len(encoding) < num_tokens:
+            (encoding,) = self._backend.encode_batch([text])
+        starts, end = [], 0
+        for span, is_added in zip(encoding.offsets, encoding.special_tokens_mask, strict=True):
+            start, end = (end, end) if is_added else span
+            starts.append(start)
+        return starts[-num_tokens:]
+
+    def fold(self, text: str) -> str:
+        """Makes texts the same if normalizing might. It is far quicker than the normalizer."""
+        kinds = {step["type"] for step in self._recipe.normalizers}
+        text = unicodedata.normalize("NFKD", text) if kinds - {"Prepend", "Replace"} else text
+        return text.lower() if kinds & {"Lowercase", "BertNormalizer"} else text
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of a whole sequence, special tokens included."""
@@ -109,13 +108,51 @@ class Tokenizer:
 
     def spell(self, token_id: int) -> bytes:
         """The bytes of a token. `token_bytes` is the same, and remembers them."""
-        if token_id in self.added_tokens:
-            return self.added_tokens[token_id].encode()
-        piece = self._backend.id_to_token(token_id)
+        is_special = token_id in self.special_ids
+        piece = self.added_tokens[token_id] if is_special else self._backend.id_to_token(token_id)
         if piece is None:  # models pad their vocabulary past the tokenizer's
             return b""
         if self._byte_level:
-            return bytes(_BYTE_OF_CHAR[char] for char in piece)
+            is_text = token_id in self.added_tokens or not _BYTE_OF_CHAR.keys() >= set(piece)
+            return piece.encode() if is_text else bytes(_BYTE_OF_CHAR[char] for char in piece)
         if match := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(match[1])
         return piece.replace("▁", " ").encode()
+
+    @functools.cached_property
+    def _breaking(self) -> tokenizers.Tokenizer:
+        """Finds added tokens before it normalizes the text, and only then deletes the breaker."""
+        recipe = self._recipe
+        delete = {"type": "Replace", "pattern": {"String": self.breaker}, "content": ""}
+        early = [restyled(token, normalized=False) for token in recipe.added_tokens]
+        steps = [delete, *recipe.normalizers]
+        return self._build(replace(recipe, normalizers=steps, added_tokens=early))
+
+    @functools.cached_property
+    def _continuing(self) -> tokenizers.Tokenizer:
+        recipe, no_prefix = self._recipe, {"add_prefix_space": False, "prepend_scheme": "never"}
+        return replace(
+            recipe,
+            normalizers=[step for step in recipe.normalizers if step["type"] == "Replace"],
+            pre_tokenizers=[step | no_prefix for step in recipe.pre_tokenizers],
+            added_tokens=[restyled(t, lstrip=False, rstrip=False) for t in recipe.added_tokens],
+        ).build()
+
+    def _build(self, recipe: Recipe) -> tokenizers.Tokenizer:
+        backend = recipe.build()
+        backend.encode_special_tokens = bool(self.settings.get("split_special_tokens"))
+        return backend
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise HloserveError(f"the text is not valid Unicode at index {error.start}") from None
+    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+
+def _drops_first_space(decoder: Step) -> bool:
+    if decoder["type"] == "Metaspace":
+        return decoder["prepend_scheme"] != "never"
+    return decoder["type"] == "Strip" and decoder["content"] == " " and decoder["start"] > 0

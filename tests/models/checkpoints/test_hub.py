@@ -5,12 +5,15 @@ import json
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants
 
 from hloserve.common.errors import HloserveError
+from hloserve.models.checkpoints.hub import download_text_files
+from hloserve.models.checkpoints.text_side import read_text_files
 from hloserve.models.resolve import resolve_bundle
 from tests.checkpoints import shard_weights, write_json
 
@@ -22,7 +25,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.paths.append(path := urlsplit(self.path).path)
-        files = {file.name: file.read_bytes() for file in self.server.repo.iterdir()}
+        paths = filter(Path.is_file, self.server.repo.rglob("*"))
+        files = {str(file.relative_to(self.server.repo)): file.read_bytes() for file in paths}
         hashes = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         if "/org/gated" in path:
             self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
@@ -39,7 +43,7 @@ class Hub(BaseHTTPRequestHandler):
             info = {"id": "org/model", "sha": COMMIT, "siblings": siblings}
             self.reply(200, json.dumps(info).encode(), {})
         else:
-            name = path.rpartition("/")[2]
+            name = path.partition("/resolve/")[2].partition("/")[2]
             self.reply(200, files[name], {"X-Repo-Commit": COMMIT, "ETag": hashes[name]})
 
     do_HEAD = do_GET
@@ -94,6 +98,13 @@ def test_id_downloads_only_what_it_needs_and_then_needs_no_network(hub, tiny_bun
 def test_gated_or_misspelt_id_says_what_to_do(hub, model, message):
     with pytest.raises(HloserveError, match=message):
         resolve_bundle(model)
+
+
+def test_template_in_a_subfolder_is_downloaded_and_flattened(hub):
+    (hub.repo / "additional_chat_templates").mkdir()
+    (hub.repo / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    texts = read_text_files(download_text_files("org/model"))
+    assert texts["chat_template.tool_use.jinja"] == "tools"
 
 
 def test_new_id_with_no_network_says_so(hub, monkeypatch):
