@@ -34,4 +34,6 @@ def run(values: flags.FlagValues) -> None:
         )
         app = create_app(llm, options)
         gc.freeze()  # or every full collection walks JAX's objects, and stalls all streams
-        listener.serve(app, values.shutdown_timeout, abort=llm.engine.close)
+        listener.serve(app, values.shutdown_timeout, llm.engine)
+        if (failure := llm.engine.failure) is not None:
+            raise HloserveError(f"the engine died of {failure!r}; start the server again")

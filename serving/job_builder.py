@@ -3,19 +3,21 @@
 import functools
 import reprlib
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from hloserve.common.errors import HloserveError
-from hloserve.runtime.requests.request import Constraint, Request
+from hloserve.common.errors import HloserveError, too_long
+from hloserve.runtime.requests.request import BadWordIds, Constraint, Request
 from hloserve.runtime.requests.sampling_params import SamplingParams
 from hloserve.serving.dialects.reasoning import Thinking
 from hloserve.serving.grammar.structured_outputs import StructuredOutputs
+from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.prompt.prompts import Chat, Prompt
 from hloserve.serving.prompt.text_model import TextModel
 from hloserve.serving.prompt.tools import ToolUse, plan_tool_use
 from hloserve.serving.reply.reader import Job, ReplyText
+from hloserve.serving.text.stops import StopStrings
 
 if TYPE_CHECKING:  # Jinja and llguidance are imported by the first request that needs them
     from hloserve.serving.grammar.compiler import GrammarCompiler
@@ -26,13 +28,22 @@ class JobBuilder:
     """Safe to share between threads."""
 
     def __init__(
-        self, model: TextModel, vocab_size: int, max_model_len: int, max_tokens: int | None
+        self,
+        model: TextModel,
+        vocab_size: int,
+        max_model_len: int,
+        max_tokens: int | None,
+        pool_tokens: int,
     ) -> None:
         self.model = model
         self.max_model_len = max_model_len
-        self.default_max_tokens = max_tokens or model.max_new_tokens
+        self.default_max_tokens = max_tokens or model.generation.max_new_tokens
+        self._longest = min(max_model_len, pool_tokens)
         self._vocab_size = vocab_size
         self._eos_ids = [token_id for token_id in model.eos_ids if token_id < vocab_size]
+        # The model cannot make a token past its vocabulary, so there is nothing to forbid.
+        self._bad_word_ids = [w for w in model.generation.bad_word_ids if max(w) < vocab_size]
+        self._biases = {i: b for i, b in model.generation.logit_bias.items() if i < vocab_size}
         self._template = functools.cache(self._compile_template)
         self._grammars: GrammarCompiler | None = None
         self._grammars_lock = threading.Lock()
@@ -43,29 +54,45 @@ class JobBuilder:
         params: SamplingParams,
         cache_salt: str | None = None,
         add_special_tokens: bool | None = None,
+        *,
+        priority: int = 0,
+        preparation: Preparation | None = None,
     ) -> Job:
-        token_ids, thinking, tools = self.encode(prompt, self.max_model_len, add_special_tokens)
-        defaults = dict(self.model.sampling_defaults)
-        if self.default_max_tokens:
-            defaults["max_tokens"] = max(self.default_max_tokens, params.min_tokens)
+        """Prompts that are built with one `preparation` share all that their `params` cost."""
+        shared = preparation or Preparation()
+        token_ids, thinking, tools = self.encode(
+            prompt, self.max_model_len, add_special_tokens, shared
+        )
+        words, stop = params.bad_words, (*params.stop, *self.model.generation.stops)
+        make_constraint = self._constraint(params, tools, thinking, shared)
+        if self._biases:
+            # Keeping `params` keeps its id from being used again.
+            _, params = shared.once(("biases", id(params)), lambda: (params, self._biased(params)))
         request = Request(
             token_ids,
-            params.with_defaults(defaults),
+            self._with_defaults(params, len(token_ids), is_free=make_constraint is None),
             eos_token_ids=self._eos_ids,
             cache_salt=cache_salt,
-            bad_word_ids=self._spellings(params.bad_words),
-            make_constraint=self._constraint(params, tools, thinking),
+            priority=priority,
+            bad_word_ids=shared.once(("bad_words", words), lambda: self._spellings(words, shared)),
+            make_constraint=make_constraint,
         )
         hidden_ids = self.model.control_ids if params.skip_special_tokens else ()
-        job = Job(request, self.model.tokenizer, hidden_ids, thinking, tools)
-        if not params.stop:
+        stops = shared.once(("stop", stop), lambda: StopStrings(stop))
+        job = Job(request, self.model.tokenizer, hidden_ids, stops, thinking, tools)
+        if not stop:
             return job
         return replace(job, request=replace(request, make_stop_check=lambda _: ReplyText(job)))
 
+    def room(self, prompt_length: int) -> int:
+        """The most tokens that a reply can have."""
+        return self._longest - prompt_length
+
     def encode(
-        self, prompt: Prompt, limit: int, add_special_tokens: bool | None = None
+        self, prompt: Prompt, limit: int, add_special_tokens: bool | None, preparation: Preparation
     ) -> tuple[list[int], Thinking, ToolUse | None]:
         """A prompt's tokens, and what its reply may hold. Text far past `limit` is refused."""
+        preparation.check_wanted()
         thinking, tools = Thinking.OVER, None
         if isinstance(prompt, Chat):
             has_own = bool(prompt.tools) and "tool_use" in self.model.templates
@@ -73,7 +100,7 @@ class JobBuilder:
             tools = plan_tool_use(
                 prompt.tools, prompt.tool_choice, prompt.parallel_tool_calls, template.tool_style
             )
-            rendered = template.render(prompt)
+            rendered = template.render(prompt, preparation.check_wanted)
             text, thinking = rendered.text, rendered.thinking
         elif isinstance(prompt, str):
             text = prompt
@@ -84,10 +111,8 @@ class JobBuilder:
         if not text:
             raise HloserveError("prompt is empty; give some text")
         if self.model.tokenizer.is_far_over(text, limit):
-            raise HloserveError(
-                f"prompt has over {limit:,} tokens, but max_model_len is {self.max_model_len:,}; "
-                "shorten it or raise --max_model_len"
-            )
+            raise too_long(f"prompt has over {limit:,} tokens", self.max_model_len)
+        preparation.check_wanted()
         if add_special_tokens is None:
             add_special_tokens = not isinstance(prompt, Chat)  # a template writes its own
         token_ids = self.model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
@@ -101,29 +126,60 @@ class JobBuilder:
                 "the model has no chat template, so it cannot take messages; send a plain prompt, "
                 "or give a template with --chat_template=FILE"
             )
-        return ChatTemplate(self.model.templates[name], self.model.tokenizer)
+        source = self.model.templates[name]
+        if not source.text.strip():
+            raise HloserveError(
+                f"the chat template in the model's {source.file_name} is empty; restore it, or "
+                "give a template with --chat_template=FILE"
+            )
+        return ChatTemplate(source.text, self.model.tokenizer)
 
-    def _spellings(self, words: Iterable[str]) -> list[list[int]]:
+    def _with_defaults(self, params: SamplingParams, length: int, is_free: bool) -> SamplingParams:
+        """`length` is the prompt's. The model's least length is only for text with no grammar."""
+        generation, room = self.model.generation, self.room(length)
+        defaults = dict(generation.sampling_defaults)
+        most = self.default_max_tokens or (generation.max_length or 0) - length
+        if most > 0:
+            defaults["max_tokens"] = max(min(most, room), params.min_tokens, 1)
+        params = params.with_defaults(defaults)
+        least = min(generation.min_tokens(length), room)
+        if params.min_tokens or least <= 0 or not is_free:
+            return params
+        most = least if params.max_tokens is None else params.max_tokens
+        return params.with_numbers({"min_tokens": min(least, most)})
+
+    def _biased(self, params: SamplingParams) -> SamplingParams:
+        return replace(params, logit_bias={**self._biases, **(params.logit_bias or {})})
+
+    def _spellings(self, words: Sequence[str], preparation: Preparation) -> BadWordIds:
         """A word has other tokens after a space."""
         texts = {text for word in words for text in (word, word.lstrip(), " " + word.lstrip())}
-        encode = self.model.tokenizer.encode
-        kept = sorted(text for text in texts if text.strip() or text in words)
-        return [encode(text, add_special_tokens=False) for text in kept]
+        spellings = list(self._bad_word_ids)
+        for text in sorted(text for text in texts if text.strip() or text in words):
+            preparation.check_wanted()
+            spellings.append(tuple(self.model.tokenizer.encode_part(text)))
+        return BadWordIds(spellings)
 
     def _constraint(
-        self, params: SamplingParams, tools: ToolUse | None, thinking: Thinking
+        self,
+        params: SamplingParams,
+        tools: ToolUse | None,
+        thinking: Thinking,
+        preparation: Preparation,
     ) -> Callable[[int], Constraint] | None:
         asked = params.structured_outputs
         if asked is None and not (tools and tools.enforced):
             return None
         from hloserve.serving.grammar.compiler import GrammarCompiler, reply_grammar
 
-        grammar = reply_grammar(
-            None if asked is None else StructuredOutputs.of(asked), tools, thinking
-        )
+        def write() -> tuple[str, object]:
+            structure = None if asked is None else StructuredOutputs.of(asked)
+            return reply_grammar(structure, tools, thinking), (asked, tools)  # keeps their ids
+
+        grammar, _ = preparation.once(("grammar", id(asked), id(tools), thinking), write)
         with self._grammars_lock:
             self._grammars = self._grammars or GrammarCompiler(
                 self.model.tokenizer, self._vocab_size, self._eos_ids, self.model.control_ids
             )
-        start = self._grammars.compile(grammar)
+        start = self._grammars.compile(grammar, preparation)
         return lambda _: start.fork()

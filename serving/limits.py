@@ -14,7 +14,7 @@ MAX_VALUES = 2**17
 MAX_MESSAGES = 4096
 MAX_TOOLS = 256
 MAX_GRAMMAR_CHARS = 256 * 2**10
-MAX_PROMPT_LOGPROBS = 2**20  # entries in one HTTP reply, over all its prompts and choices
+MAX_LOGPROB_ENTRIES = 2**20  # in one HTTP reply: for all its prompts, and again for all its choices
 MAX_TOKENIZE_TOKENS = 2**17  # for /tokenize and /detokenize, if max_model_len is smaller
 
 

@@ -1,9 +1,10 @@
 """The Python API."""
 
 import difflib
+import functools
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import fields, replace
@@ -18,6 +19,7 @@ from hloserve.runtime.engine.options import EngineOptions
 from hloserve.runtime.requests.sampling_params import SamplingParams
 from hloserve.serving.job_builder import JobBuilder
 from hloserve.serving.prompt.messages import Message
+from hloserve.serving.prompt.preparation import Lanes, Preparation
 from hloserve.serving.prompt.prompts import Chat, Prompt
 from hloserve.serving.prompt.text_model import TextModel
 from hloserve.serving.reply.reader import Job
@@ -28,6 +30,7 @@ from hloserve.serving.text.tokenizer import Tokenizer
 
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Priority = int | Sequence[int]  # a lower one runs sooner
 
 
 class LLM:
@@ -68,7 +71,14 @@ class LLM:
         config = self.session.config
         self._wakeups = Wakeups()
         self.tokenizer = text.tokenizer
-        self.jobs = JobBuilder(text, config.vocab_size, config.max_model_len, config.max_tokens)
+        self.lanes = Lanes()
+        self.jobs = JobBuilder(
+            text,
+            config.vocab_size,
+            config.max_model_len,
+            config.max_tokens,
+            pool_tokens=config.num_blocks * config.block_size,
+        )
 
     def generate(
         self,
@@ -76,10 +86,11 @@ class LLM:
         params: Params = None,
         *,
         cache_salt: str | None = None,
+        priority: Priority = 0,
         progress: bool = True,
     ) -> list[Result]:
         """One result a prompt, in order. A batch shows a progress bar on a terminal."""
-        jobs = self._build(prompts, params, cache_salt)
+        jobs = self._build(_batch(prompts), params, cache_salt, priority, Preparation())
         with self.submit(jobs, whole=True) as stream:
             choices: Iterable[Choice] = stream
             if progress and len(jobs) > 1 and sys.stderr.isatty():
@@ -87,13 +98,21 @@ class LLM:
             return stream.results(choices)
 
     async def generate_async(
-        self, prompts: Prompts, params: Params = None, *, cache_salt: str | None = None
+        self,
+        prompts: Prompts,
+        params: Params = None,
+        *,
+        cache_salt: str | None = None,
+        priority: Priority = 0,
     ) -> list[Result]:
-        """As `generate`. Cancelling it aborts its requests."""
-        import asyncio
+        """As `generate`. Cancelling it stops all work for its requests."""
+        batch = _batch(prompts)
 
-        jobs = await asyncio.to_thread(self._build, prompts, params, cache_salt)
-        with self.submit(jobs, whole=True) as stream:
+        def start(preparation: Preparation) -> Stream:
+            jobs = self._build(batch, params, cache_salt, priority, preparation)
+            return self.submit(jobs, whole=True, preparation=preparation)
+
+        with await self.lanes.run(start) as stream:
             return stream.results([choice async for choice in stream])
 
     def chat(
@@ -102,6 +121,7 @@ class LLM:
         params: Params = None,
         *,
         cache_salt: str | None = None,
+        priority: Priority = 0,
         progress: bool = True,
         **chat_options: Any,
     ) -> list[Result]:
@@ -109,19 +129,36 @@ class LLM:
         is_batch = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
         conversations: Sequence[Any] = messages if is_batch else [messages]
         chats = [Chat(conversation, **chat_options) for conversation in conversations]
-        return self.generate(chats, params, cache_salt=cache_salt, progress=progress)
+        return self.generate(
+            chats, params, cache_salt=cache_salt, priority=priority, progress=progress
+        )
 
     def stream(
-        self, prompts: Prompts, params: Params = None, *, cache_salt: str | None = None
+        self,
+        prompts: Prompts,
+        params: Params = None,
+        *,
+        cache_salt: str | None = None,
+        priority: Priority = 0,
     ) -> Stream:
         """Starts the replies, and returns their pieces for `for` or `async for`."""
-        return self.submit(self._build(prompts, params, cache_salt))
+        return self.submit(
+            self._build(_batch(prompts), params, cache_salt, priority, Preparation())
+        )
 
     def submit(
-        self, jobs: Sequence[Job], *, whole: bool = False, observer: Observer | None = None
+        self,
+        jobs: Sequence[Job],
+        *,
+        whole: bool = False,
+        observer: Observer | None = None,
+        preparation: Preparation | None = None,
     ) -> Stream:
         """Starts jobs from `self.jobs.build`: the level below the other methods."""
-        return Stream(self.engine, self._wakeups, jobs, whole, observer)
+        stream = Stream(self.engine, self._wakeups, jobs, whole, observer)
+        if preparation:  # its caller may leave before the stream reaches it
+            preparation.on_abandon(stream.abort)
+        return stream
 
     def close(self) -> None:
         """Aborts what is running, and frees the weights and the KV pool."""
@@ -133,23 +170,38 @@ class LLM:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _build(self, prompts: Any, params: Params, cache_salt: str | None) -> list[Job]:
-        is_batch = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
-        batch = list(prompts) if is_batch else [prompts]
-        if batch and isinstance(batch[0], Integral):
-            batch = [batch]
+    def _build(
+        self,
+        batch: Sequence[Prompt],
+        params: Params,
+        cache_salt: str | None,
+        priority: Priority,
+        preparation: Preparation,
+    ) -> list[Job]:
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(batch)
         if len(each) != len(batch) or not all(isinstance(item, SamplingParams) for item in each):
             raise HloserveError(f"params must be one SamplingParams, or a list of {len(batch)}")
-        jobs = []
-        for index, (prompt, prompt_params) in enumerate(zip(batch, each, strict=True)):
+        ranks = priority if isinstance(priority, Sequence) else [priority] * len(batch)
+        if len(ranks) != len(batch):
+            raise HloserveError(f"priority must be one whole number, or a list of {len(batch)}")
+        build, jobs = functools.partial(self.jobs.build, preparation=preparation), []
+        for index, prompt in enumerate(batch):
             try:
-                jobs.append(self.jobs.build(prompt, prompt_params, cache_salt))
+                jobs.append(build(prompt, each[index], cache_salt, priority=ranks[index]))
                 self.engine.check(jobs[-1].request)
             except HloserveError as error:
-                where = f"prompts[{index}]: " if len(batch) > 1 else ""
-                raise HloserveError(f"{where}{error}") from None
+                error.args = (f"prompts[{index}]: {error}",) if len(batch) > 1 else error.args
+                raise
         return jobs
+
+
+def _batch(prompts: Any) -> list[Prompt]:
+    """One prompt or many, as a list. Iterators are read here, once."""
+    is_batch = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
+    batch = list(prompts) if is_batch else [prompts]
+    if batch and isinstance(batch[0], Integral):
+        return [batch]
+    return [list(prompt) if isinstance(prompt, Iterator) else prompt for prompt in batch]
 
 
 def _split_options(options: Mapping[str, Any]) -> tuple[SessionOptions, EngineOptions]:

@@ -1,5 +1,6 @@
 """What goes into the engine."""
 
+import functools
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hloserve.common.errors import HloserveError
+from hloserve.common.errors import HloserveError, too_long
 from hloserve.runtime.requests.sampling_params import SamplingParams
 
 MAX_SALT_LENGTH = 1024
@@ -38,6 +39,17 @@ class StopCheck(Protocol):
         """Whether the choice ends with this token. `may_stop` is false within `min_tokens`."""
 
 
+class BadWordIds(tuple[tuple[int, ...], ...]):
+    """Words that many requests may share, and that are then checked only once."""
+
+    @functools.cached_property
+    def extremes(self) -> list[tuple[int, ...]]:
+        """The empty words, and those with the lowest and the highest id."""
+        if not self or not all(self):
+            return [word for word in self if not word]
+        return [min(self, key=min), max(self, key=max)]
+
+
 @dataclass(frozen=True)
 class Request:
     prompt_token_ids: Sequence[int]
@@ -61,9 +73,10 @@ def check_request(request: Request, vocab_size: int, max_model_len: int, pool_to
     _check_length(request, max_model_len, pool_tokens)
     params, salt = request.params, request.cache_salt
     _check_ids("prompt", request.prompt_token_ids, vocab_size)
-    _check_ids("stop_token_ids", params.stop_token_ids, vocab_size)
-    _check_ids("logit_bias", params.logit_bias or (), vocab_size)
-    for word in request.bad_word_ids:
+    for name in ("stop_token_ids", "logit_bias"):  # `SamplingParams` has checked all but the range
+        _check_ids(name, [max(getattr(params, name) or [0])], vocab_size)
+    words = request.bad_word_ids
+    for word in words.extremes if isinstance(words, BadWordIds) else words:
         if not len(word):
             raise HloserveError("bad_words has an entry with no tokens; remove it")
         _check_ids("bad_words", word, vocab_size)
@@ -90,10 +103,7 @@ def _check_length(request: Request, max_model_len: int, pool_tokens: int) -> Non
     least = 0 if params.max_tokens == 0 else max(1, params.min_tokens)
     if length + least > max_model_len:
         reply = f"min_tokens is {least:,}" if least > 1 else "the reply needs room"
-        raise HloserveError(
-            f"prompt has {length:,} tokens and {reply}, but max_model_len is {max_model_len:,}; "
-            "shorten it or raise --max_model_len"
-        )
+        raise too_long(f"prompt has {length:,} tokens and {reply}", max_model_len)
     needed = min(length + (params.max_tokens or least), max_model_len)
     if needed > pool_tokens:
         raise HloserveError(

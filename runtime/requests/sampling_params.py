@@ -1,9 +1,10 @@
 """How a request's tokens are chosen, and when it ends."""
 
+import copy
 import math
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ MAX_LOGIT_BIASES = 16_384
 
 # The fields that a model may set, and their values where neither it nor the request does.
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+NEUTRAL |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 _RANGES: dict[str, tuple[type, float, float]] = {
     "n": (int, 1, MAX_CHOICES),
@@ -50,8 +52,8 @@ class SamplingParams:
     top_p: float | None = None
     min_p: float | None = None
     seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: float | Any = None  # samplers see these two only with defaults filled in
+    frequency_penalty: float | Any = None
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     ignore_eos: bool = False
@@ -84,6 +86,21 @@ class SamplingParams:
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
             if not isinstance(value := getattr(self, name), bool):
                 raise HloserveError(f"{name} is {reprlib.repr(value)}; it must be true or false")
+        self._check_together()
+
+    def with_defaults(self, defaults: Mapping[str, float]) -> Self:
+        """Fills the numbers that are `None` from `defaults`, whose keys are field names."""
+        return self.with_numbers({k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+    def with_numbers(self, numbers: Mapping[str, float]) -> Self:
+        """Unlike `replace`, it shares the lists, which may be long, and checks them no more."""
+        changed = copy.copy(self)
+        for name, value in numbers.items():
+            object.__setattr__(changed, name, _number(name, value, *_RANGES[name]))
+        changed._check_together()
+        return changed
+
+    def _check_together(self) -> None:
         if self.top_p == 0:
             raise HloserveError("top_p is 0; it must be above 0 (for greedy, set temperature to 0)")
         if self.max_tokens == 0 and self.prompt_logprobs is None:
@@ -95,11 +112,6 @@ class SamplingParams:
                 f"min_tokens is {self.min_tokens:,}, but max_tokens is {self.max_tokens:,}; "
                 "lower min_tokens"
             )
-
-    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """Fills the fields that are `None` from `defaults`, whose keys are field names."""
-        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        return replace(self, **unset) if unset else self
 
 
 def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:

@@ -1,7 +1,7 @@
 """Compiles what a reply must look like into token masks, with llguidance."""
 
-import functools
 import json
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +14,7 @@ from hloserve.serving.dialects.reasoning import THINK_CLOSE, THINK_OPEN, Thinkin
 from hloserve.serving.dialects.tool_parser import CALL_CLOSE, CALL_OPEN, ToolStyle
 from hloserve.serving.grammar.structured_outputs import StructuredOutputs
 from hloserve.serving.grammar.trial import first_line, try_grammar
+from hloserve.serving.prompt.preparation import NewGrammar, Preparation
 from hloserve.serving.prompt.tools import ToolUse
 from hloserve.serving.text.tokenizer import Tokenizer
 
@@ -126,13 +127,15 @@ class _Vocabulary:
         self.tokens = [tokenizer.spell(token_id) for token_id in range(vocab_size)]
         self.eos_token_id = eos_id
         self.special_token_ids = [token_id for token_id in control_ids if token_id < vocab_size]
+        self._texts = [b"" if i in control_ids else data for i, data in enumerate(self.tokens)]
+        self._byte_ids = {data[0]: i for i, data in enumerate(self._texts) if len(data) == 1}
 
     def __call__(self, text: str) -> list[int]:
-        for token_id in self.special_token_ids:
-            token = self._tokenizer.added_tokens.get(token_id, "")
-            if len(token) > 1 and token in text:
-                text = text.replace(token, token[0] + self._tokenizer.breaker + token[1:])
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        """Tokens for text that a grammar forces. They must spell it exactly, and as text."""
+        token_ids, data = self._tokenizer.encode_part(text), text.encode()
+        if b"".join(self._texts[i] for i in token_ids if i < len(self._texts)) == data:
+            return token_ids
+        return [self._byte_ids[byte] for byte in data]
 
 
 class GrammarCompiler:
@@ -147,19 +150,39 @@ class GrammarCompiler:
     ) -> None:
         if not eos_ids:
             raise HloserveError("structured output needs an eos_token_id, and the model has none")
-        vocabulary = _Vocabulary(tokenizer, vocab_size, eos_ids[0], {*control_ids, *eos_ids})
-        self._tokenizer = llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(vocabulary), eos_token=list(eos_ids)
+        self._make_vocabulary = lambda: llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(
+                _Vocabulary(tokenizer, vocab_size, eos_ids[0], {*control_ids, *eos_ids})
+            ),
+            eos_token=list(eos_ids),
         )
-        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._vocabulary: llguidance.LLTokenizer | None = None
+        self._vocabulary_lock, self._cache_lock = threading.Lock(), threading.Lock()
+        self._cache: dict[str, Matcher] = {}  # the latest used comes last
 
-    def _compile(self, grammar: str) -> Matcher:
+    def compile(self, grammar: str, preparation: Preparation) -> Matcher:
         """The matcher at the grammar's start. It is shared, so use only its forks."""
+        with self._cache_lock:
+            cached = self._cache.get(grammar)
+        matcher = cached or self._compile(grammar, preparation)
+        with self._cache_lock:
+            self._cache.pop(grammar, None)
+            self._cache[grammar] = matcher
+            if len(self._cache) > _CACHED_GRAMMARS:
+                del self._cache[next(iter(self._cache))]
+        return matcher
+
+    def _compile(self, grammar: str, preparation: Preparation) -> Matcher:
+        if not preparation.may_compile:
+            raise NewGrammar
         try:
-            grammar = try_grammar(grammar)
+            grammar = try_grammar(grammar, preparation.on_abandon)
         except ValueError as error:
             raise HloserveError(f"{_REFUSAL}: {error}") from None
+        preparation.check_wanted()
+        with self._vocabulary_lock:
+            words = self._vocabulary = self._vocabulary or self._make_vocabulary()
         quiet = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = Matcher(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=quiet))
+        matcher = Matcher(llguidance.LLMatcher(words, grammar, log_level=0, limits=quiet))
         matcher.allowed_tokens()  # some faults show only now, and must be refusals
         return matcher

@@ -10,6 +10,7 @@ import resource
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
@@ -20,17 +21,23 @@ MAX_MEMORY_BYTES = 2 * 2**30
 _STACK_BYTES = 2**20  # an eighth of a usual thread's, so what passes here has room to spare
 
 
-def try_grammar(grammar: str) -> str:
-    """Returns the grammar with any GBNF turned into Lark, or raises `ValueError` saying why."""
-    command = [sys.executable, "-P", __file__]
-    trial = subprocess.run(command, input=grammar, capture_output=True, text=True, check=False)
+def try_grammar(grammar: str, on_abandon: Callable[[Callable[[], None]], None]) -> str:
+    """Returns the grammar with any GBNF turned into Lark, or raises `ValueError` saying why.
+
+    `on_abandon` is given the call that ends the trial.
+    """
+    command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as trial:
+        on_abandon(trial.kill)
+        output, errors = trial.communicate(grammar)
     if trial.returncode < 0:
         raise ValueError(f"it nests too deep, or takes over {MAX_CPU_S} s to compile; simplify it")
-    trial.check_returncode()
-    outcome = json.loads(trial.stdout)
+    if trial.returncode:
+        raise RuntimeError(f"the trial of a grammar failed: {errors}")
+    outcome = json.loads(output)
     if "error" in outcome:
         raise ValueError(outcome["error"])
-    return trial.stdout
+    return output
 
 
 def first_line(error: str) -> str:

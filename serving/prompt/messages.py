@@ -12,6 +12,8 @@ Message = Mapping[str, Any]
 
 # Some templates build a control token from the role, so it cannot be free text.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_KNOWN_FIELDS = {"role", "content", "name", "tool_call_id", "tool_calls", *_REASONING_FIELDS}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
@@ -37,12 +39,13 @@ def _normalize(message: Message, where: str) -> dict[str, Any]:
     if message.get("function_call") or message.get("audio"):
         raise HloserveError(f"{where} has function_call or audio; use tool_calls and text")
     result = {"role": role, "content": _text(content, f"{where}.content")}
-    optional = {
-        "name": message.get("name"),
-        "tool_call_id": message.get("tool_call_id"),
-        "reasoning_content": message.get("reasoning") or message.get("reasoning_content"),
-    }
-    result |= {name: _text(text, f"{where}.{name}") for name, text in optional.items() if text}
+    # Templates read fields of their own, such as `tool_plan`.
+    result |= {k: v for k, v in message.items() if k not in _KNOWN_FIELDS and v is not None}
+    for name in ("name", "tool_call_id", *_REASONING_FIELDS):
+        if text := message.get(name):
+            result[name] = _text(text, f"{where}.{name}")
+    if reasoning := next(filter(None, map(result.get, _REASONING_FIELDS)), None):
+        result |= {"reasoning_content": reasoning, "thinking": result.get("thinking", reasoning)}
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple):
             raise HloserveError(f"{where}.tool_calls must be a list")

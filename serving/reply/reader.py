@@ -9,7 +9,8 @@ from hloserve.serving.dialects.reasoning import ReasoningParser, Thinking
 from hloserve.serving.dialects.tool_parser import ToolCall, ToolParser
 from hloserve.serving.prompt.tools import ToolUse
 from hloserve.serving.reply.results import Choice, Logprob, merge_calls
-from hloserve.serving.text.detokenizer import Detokenizer, StopStrings
+from hloserve.serving.text.detokenizer import Detokenizer
+from hloserve.serving.text.stops import StopCutter, StopStrings
 from hloserve.serving.text.tokenizer import Tokenizer
 
 
@@ -20,6 +21,7 @@ class Job:
     request: Request
     tokenizer: Tokenizer
     hidden_ids: Collection[int]
+    stops: StopStrings
     thinking: Thinking = Thinking.OVER
     tools: ToolUse | None = None
 
@@ -30,14 +32,18 @@ class ReplyText:
     def __init__(self, job: Job) -> None:
         params = job.request.params
         context = job.request.prompt_token_ids
-        self._detokenizer = Detokenizer(job.tokenizer, job.hidden_ids, context)
-        self.stops = StopStrings(params.stop, params.include_stop_str_in_output)
+        self._job = job
+        self._detokenizer = Detokenizer(job.tokenizer, (), context)
+        self.stops = StopCutter(job.stops, params.include_stop_str_in_output)
 
     def __call__(self, token_id: int, may_stop: bool) -> bool:
         self.push(token_id, may_stop)
         return self.stops.found is not None
 
     def push(self, token_id: int, may_stop: bool) -> str:
+        if token_id in self._job.hidden_ids:
+            token = self._job.tokenizer.added_tokens[token_id]
+            return self.stops.push(token, may_stop, is_hidden=True)
         return self.stops.push(self._detokenizer.push(token_id), may_stop)
 
     def flush(self) -> str:

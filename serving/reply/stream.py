@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 Observer = Callable[[int, Output], None]  # gets a prompt's index, on the engine's thread
 
+_LOGPROBS_PER_READ = (
+    2**12
+)  # so that a backlog is decoded in short turns, and stays compact till then
+
 
 class Stream:
     """Replies in the making. Iterate once, with `for` or `async for`; leaving early aborts them.
@@ -84,6 +88,8 @@ class Stream:
                 # A whole reply can take a while to decode, and the loop has others to serve.
                 for choice in await asyncio.to_thread(self._read) if self._whole else self._read():
                     yield choice
+                if self._inbox:
+                    await asyncio.sleep(0)
                 if self._unfinished and (seconds := pause_s()):
                     arrived.clear()
                     self._is_pausing, timer = True, loop.call_later(seconds, arrived.set)
@@ -122,9 +128,14 @@ class Stream:
 
     def _read(self) -> list[Choice]:
         arrivals: dict[tuple[int, int], list[Output]] = {}
+        num_logprobs = 0
         for _ in range(len(self._inbox)):
             key, output = self._inbox.popleft()
             arrivals.setdefault(key, []).append(output)
+            for entries in filter(None, (output.logprobs, output.prompt_logprobs)):
+                num_logprobs += len(entries) * (1 + len(entries[0].top))
+            if num_logprobs >= _LOGPROBS_PER_READ:
+                break
         choices = []
         for key, outputs in arrivals.items():
             output = join_outputs(outputs) if len(outputs) > 1 else outputs[0]

@@ -1,9 +1,10 @@
-"""What a request must pass before any work is done for it."""
+"""What a request must pass before any work is done for it, and while it is."""
 
+import asyncio
 import hmac
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import pydantic_core
 from fastapi.routing import APIRoute
@@ -15,6 +16,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hloserve.serving.limits import MAX_BODY_BYTES, MAX_BRACKETS
 from hloserve.serving.server.errors import error_response
+
+T = TypeVar("T")
 
 OPEN_PATHS = ("/health", "/get_load")  # routers call these without a key
 
@@ -79,6 +82,23 @@ class GuardedRoute(APIRoute):
                 return error_response(error)
 
         return guarded
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T | None:
+    """Cancels `work`, and returns `None`, if the client leaves. The body must have been read."""
+
+    async def cancel_on_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        working.cancel()
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(cancel_on_disconnect())
+    try:
+        await asyncio.wait([working])
+    finally:
+        working.cancel()
+        watching.cancel()
+    return None if working.cancelled() else working.result()
 
 
 class Admission:

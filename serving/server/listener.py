@@ -5,14 +5,17 @@ import ipaddress
 import logging
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from hloserve.common.errors import HloserveError
+
+if TYPE_CHECKING:  # it imports JAX, and the socket is bound first
+    from hloserve.runtime.engine.engine import Engine
 
 _KEEP_ALIVE_S = 120  # longer than clients and routers keep an idle connection, so they close first
 _FAREWELL_S = 2  # for aborted requests to send their last bytes
@@ -21,13 +24,19 @@ logger = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, drain_s: int, abort: Callable[[], None]) -> None:
+    def __init__(self, config: uvicorn.Config, drain_s: int, engine: "Engine") -> None:
         super().__init__(config)
         self._drain_s = drain_s
-        self._abort = abort
+        self._engine = engine
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._engine.failure is not None:  # it has failed its requests, so none needs draining
+            self.config.timeout_graceful_shutdown = _FAREWELL_S
+            return True
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self._drain_s, self._abort)
+        asyncio.get_running_loop().call_later(self._drain_s, self._engine.close)
         await super().shutdown(sockets)
 
 
@@ -46,8 +55,8 @@ class Listener:
         self.is_loopback = ipaddress.ip_address(bound).is_loopback
         self.url = f"http://[{bound}]:{port}" if ":" in bound else f"http://{bound}:{port}"
 
-    def serve(self, app: ASGIApp, drain_s: int, abort: Callable[[], None]) -> None:
-        """Serves until SIGTERM or SIGINT. Open requests get `drain_s`, then `abort` ends them."""
+    def serve(self, app: ASGIApp, drain_s: int, engine: "Engine") -> None:
+        """Serves until `engine` dies, or SIGTERM or SIGINT. Then open requests get `drain_s`."""
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -60,7 +69,7 @@ class Listener:
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=drain_s + _FAREWELL_S,
         )
-        server = _Server(config, drain_s, abort)
+        server = _Server(config, drain_s, engine)
         # uvicorn raises the signal again when it has drained, which must not kill the process.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, server.handle_exit)

@@ -1,17 +1,16 @@
 """What the requests of every protocol share."""
 
-import asyncio
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from hloserve.serving.llm import LLM
+from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.server.bodies import ModelBody
+from hloserve.serving.server.errors import UnknownModel
 from hloserve.serving.server.guards import Admission
 from hloserve.serving.server.metrics import Metrics
 
@@ -29,13 +28,10 @@ class Service:
     model_names: Sequence[str]
     admission: Admission
     metrics: Metrics
-    slow_lane: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2))
 
-    async def prepare(self, work: Callable[[], T], request: Request, is_slow: bool = False) -> T:
-        """Runs `work` in a thread. Slow work queues apart: it delays no other, and stays small."""
-        if is_slow or len(await request.body()) > _LARGE_BODY_BYTES:
-            return await asyncio.wrap_future(self.slow_lane.submit(work))
-        return await run_in_threadpool(work)
+    async def prepare(self, work: Callable[[Preparation], T], request: Request) -> T:
+        """Runs `work` on a thread that suits the body's size."""
+        return await self.llm.lanes.run(work, len(await request.body()) > _LARGE_BODY_BYTES)
 
     def pause_s(self) -> float:
         """Under load, a chunk for every token of a fast model takes a tenth of the kernels' CPU."""
@@ -49,7 +45,5 @@ class Service:
         """Returns the name to answer under."""
         if body.model and body.model not in self.model_names:
             served = self.model_names[0]
-            raise HTTPException(
-                404, f"model {body.model!r:.200} is not served here; use {served!r}"
-            )
+            raise UnknownModel(404, f"model {body.model!r:.200} is not served here; use {served!r}")
         return body.model or self.model_names[0]

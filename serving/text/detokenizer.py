@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from hloserve.serving.text.tokenizer import Tokenizer
 
 _MAX_CHARACTER_BYTES = 4
+_CONTINUING_BYTES = range(0x80, 0xC0)
 
 
 def unfinished_start(text: str, needles: Collection[str]) -> int:
@@ -23,7 +24,8 @@ def unfinished_start(text: str, needles: Collection[str]) -> int:
 class Detokenizer:
     """Decodes token by token, holding back the bytes of a character until it is whole.
 
-    A character that `context` leaves unfinished belongs to the text that finishes it.
+    A character that `context` leaves unfinished belongs to the text that finishes it. With no
+    context, the space that a tokenizer puts before a text is dropped.
     """
 
     def __init__(
@@ -32,47 +34,27 @@ class Detokenizer:
         self._token_bytes = tokenizer.token_bytes
         self._hidden_ids = hidden_ids
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._drops_space = tokenizer.drops_first_space and not len(context)
+        self._length = 0  # of the text that `locate` has seen
         for token_id in context[-_MAX_CHARACTER_BYTES:]:
             self._decoder.decode(self._token_bytes(token_id))
 
     def push(self, token_id: int) -> str:
         if token_id in self._hidden_ids:
             return ""
-        return self._decoder.decode(self._token_bytes(token_id))
+        data = self._token_bytes(token_id)
+        if self._drops_space:
+            data, self._drops_space = data.removeprefix(b" "), False
+        return self._decoder.decode(data)
+
+    def locate(self, token_id: int) -> int:
+        """As `push`, but returns where the token starts in the text."""
+        data = b"" if token_id in self._hidden_ids else self._token_bytes(token_id)
+        if data and data[0] not in _CONTINUING_BYTES:
+            self._length += len(self.flush())  # a character that was begun will never be whole
+        start = self._length
+        self._length += len(self.push(token_id))
+        return start
 
     def flush(self) -> str:
         return self._decoder.decode(b"", final=True)
-
-
-class StopStrings:
-    """Cuts text at the first stop string to end, and holds back what might become one."""
-
-    def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
-        self._stops = stops
-        self._keep_stop = keep_stop
-        self._held = ""
-        self.found: str | None = None
-
-    def push(self, text: str, may_stop: bool = True) -> str:
-        if not self._stops:
-            return text
-        if self.found is not None:
-            return ""
-        seen = len(self._held)  # a match must end in the new text
-        text = self._held + text
-        matches = [
-            (start + len(stop), start)
-            for stop in self._stops
-            if may_stop and (start := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
-        ]
-        if matches:
-            end, start = min(matches)
-            self.found, self._held = text[start:end], ""
-            return text[: end if self._keep_stop else start]
-        cut = unfinished_start(text, self._stops)
-        self._held = text[cut:]
-        return text[:cut]
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held

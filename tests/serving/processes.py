@@ -117,8 +117,8 @@ class Process(Endpoint):
 class Server(Process):
     """`hloserve serve`, with a key. It starts in the background, and its first use waits for it."""
 
-    def __init__(self, model, *flags, **environment):
-        command = [*HLOSERVE, "serve", f"--model={model}", "--port=0", "--served_model_name=tiny"]
+    def __init__(self, model, *flags, program=HLOSERVE, **environment):
+        command = [*program, "serve", f"--model={model}", "--port=0", "--served_model_name=tiny"]
         super().__init__([*command, f"--api_key={KEY}", *flags], **environment)
 
     @cached_property

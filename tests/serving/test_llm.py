@@ -137,3 +137,10 @@ def test_importing_the_api_imports_nothing_heavy():
     code = "from hloserve import *; import sys; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"jax", "flax", "fastapi", "jinja2", "llguidance", "rich", "asyncio"} & {*imported}
+
+
+def test_backlog_of_logprobs_is_decoded_in_portions(llm):
+    before = llm.engine.stats()
+    stream = llm.stream("a", SamplingParams(max_tokens=100, logprobs=100, ignore_eos=True))
+    assert generated_until_idle(llm, before) == 100
+    assert [len(piece.logprobs) for piece in stream] == [41, 41, 18]

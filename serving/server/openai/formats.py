@@ -3,12 +3,12 @@
 import secrets
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from hloserve.serving.dialects.tool_parser import ToolCall
 from hloserve.serving.reply.reader import Job
 from hloserve.serving.reply.results import Choice, Logprob
 from hloserve.serving.server.bodies import Object
+from hloserve.serving.server.openai.offsets import ReplyOffsets, prompt_offsets
 from hloserve.serving.server.openai.schemas import ChatRequest, GenerationRequest
 from hloserve.serving.text.detokenizer import Detokenizer
 
@@ -121,10 +121,10 @@ class ChatFormat(Format):
             message["tool_calls"] = [_call(call, streamed) for call in choice.tool_calls]
         body: Object = {"delta" if streamed else "message": message, "logprobs": None}
         if choice.logprobs is not None:
-            content = [
+            content = (  # made as it is written, since objects are far larger than their JSON
                 self._logprob(entry) | {"top_logprobs": list(map(self._logprob, entry.top))}
                 for entry in choice.logprobs
-            ]
+            )
             body["logprobs"] = {"content": content}
         if choice.finish_reason == "stop" and choice.index in self._calling:
             body["finish_reason"] = "tool_calls"
@@ -142,22 +142,26 @@ class CompletionFormat(Format):
 
     def __init__(self, request: GenerationRequest, jobs: Sequence[Job], model: str) -> None:
         super().__init__(request, jobs, model)
-        self._offsets: dict[int, _Offsets] = {}
+        self._offsets: dict[int, ReplyOffsets] = {}
 
     def _content(self, choice: Choice, is_first: bool) -> Object:
-        job = self._jobs[choice.prompt_index]
-        prompt_ids, echoes = job.request.prompt_token_ids, is_first and self._request.echo
-        body: Object = {"text": self._echo(choice) + choice.text if echoes else choice.text}
+        job, index = self._jobs[choice.prompt_index], self._index(choice)
+        prompt = self._request.prompts()[choice.prompt_index]
+        echoes = is_first and self._request.echo
+        echo = _echo(job, prompt) if echoes else ""
+        body: Object = {"text": echo + choice.text}
         body |= self._prompt_fields(choice) if is_first else {}
         if job.request.params.logprobs is None:
             return body | {"logprobs": None}
-        entries: list[Any] = list(choice.logprobs or ())
-        if echoes and choice.prompt_logprobs:
-            first = Logprob(prompt_ids[0], job.tokenizer.token_text(prompt_ids[0]), b"", 0.0)
-            entries = [first, *choice.prompt_logprobs[1:], *entries]
         if is_first:
-            self._offsets[self._index(choice)] = _Offsets(job, self._request.echo)
-        offsets = self._offsets[self._index(choice)]
+            self._offsets[index] = ReplyOffsets(job, len(echo))
+        placed = self._offsets[index].place(choice)
+        if echoes and choice.prompt_logprobs:
+            first_id = job.request.prompt_token_ids[0]
+            first = Logprob(first_id, job.tokenizer.token_text(first_id), b"", 0.0)
+            scored = [first, *filter(None, choice.prompt_logprobs)]
+            placed[:0] = zip(scored, prompt_offsets(job, prompt), strict=False)
+        entries = [entry for entry, _ in placed]
         logprobs: Object = {
             "tokens": [self._token(entry) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
@@ -166,31 +170,17 @@ class CompletionFormat(Format):
                 {self._token(other): other.logprob for other in (*entry.top, entry)}
                 for entry in entries
             ],
-            "text_offset": [offsets.advance(entry.token_id) for entry in entries],
+            "text_offset": [offset for _, offset in placed],
         }
         if echoes and entries:
             logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
         return body | {"logprobs": logprobs}
 
-    def _echo(self, choice: Choice) -> str:
-        prompt, job = self._request.prompts()[choice.prompt_index], self._jobs[choice.prompt_index]
-        if isinstance(prompt, str):
-            return prompt
-        return "".join(map(Detokenizer(job.tokenizer).push, job.request.prompt_token_ids))
 
-
-class _Offsets:
-    """Counts where each token starts in a choice's text."""
-
-    def __init__(self, job: Job, echo: bool) -> None:
-        prompt_ids = job.request.prompt_token_ids
-        self._detokenizer = Detokenizer(job.tokenizer, (), () if echo else prompt_ids)
-        self._offset = 0
-
-    def advance(self, token_id: int) -> int:
-        start = self._offset
-        self._offset += len(self._detokenizer.push(token_id))
-        return start
+def _echo(job: Job, prompt: object) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "".join(map(Detokenizer(job.tokenizer).push, job.request.prompt_token_ids))
 
 
 def _call(call: ToolCall, streamed: bool) -> Object:

@@ -1,7 +1,5 @@
 """Answers one generation request, and stops it when its client goes away."""
 
-import asyncio
-
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -9,10 +7,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.reply.results import Choice
 from hloserve.serving.reply.stream import Stream
 from hloserve.serving.server.bodies import Object
 from hloserve.serving.server.errors import error_response
+from hloserve.serving.server.guards import while_connected
 from hloserve.serving.server.openai.formats import Format
 from hloserve.serving.server.openai.jobs import build_jobs, is_prefill_leg, transfer_params
 from hloserve.serving.server.openai.schemas import GenerationRequest
@@ -43,34 +43,31 @@ class Generation(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with self._service.admission.hold(len(self._body.prompts()) * self._params.n):
-                response = await self._generate(receive, send)
+                response = await while_connected(receive, self._generate(send))
         except Exception as error:
             response = error_response(error)
         if response:
             await response(scope, receive, send)
 
-    async def _generate(self, receive: Receive, send: Send) -> Response | None:
+    async def _generate(self, send: Send) -> Response | None:
         """Returns a whole response, or sends events and returns `None`."""
-        may_compile = bool(self._params.structured_outputs or getattr(self._body, "tools", None))
-        with await self._service.prepare(self._start, self._request, may_compile) as stream:
-            watcher = asyncio.create_task(_abort_on_disconnect(receive, stream))
-            try:
-                form = self._kind(self._body, stream.jobs, self._model)
-                if self._body.stream:
-                    await self._send_events(stream, form, send)
-                    return None
-                choices = [choice async for choice in stream]
-                return await run_in_threadpool(self._whole, form, choices)
-            finally:
-                watcher.cancel()
+        with await self._service.prepare(self._start, self._request) as stream:
+            form = self._kind(self._body, stream.jobs, self._model)
+            if self._body.stream:
+                await self._send_events(stream, form, send)
+                return None
+            choices = [choice async for choice in stream]
+            return await run_in_threadpool(self._whole, form, choices)
 
-    def _start(self) -> Stream:
+    def _start(self, preparation: Preparation) -> Stream:
         llm, observer = self._service.llm, self._service.metrics.observer()
-        jobs = build_jobs(llm.jobs, self._body, self._params)
-        return llm.submit(jobs, whole=not self._body.stream, observer=observer)
+        jobs = build_jobs(llm.jobs, self._body, self._params, preparation)
+        return llm.submit(
+            jobs, whole=not self._body.stream, observer=observer, preparation=preparation
+        )
 
     def _whole(self, form: Format, choices: list[Choice]) -> Response:
-        if any(choice.finish_reason == "abort" for choice in choices):  # or nobody is listening
+        if any(choice.finish_reason == "abort" for choice in choices):
             raise HTTPException(503, "the server is shutting down; send the request again")
         reply = form.whole(choices)
         if is_prefill_leg(self._body):
@@ -95,9 +92,3 @@ class Generation(Response):
 def _event(chunk: Object) -> bytes:
     # ASCII, since some clients also split lines at U+2028 and U+0085.
     return b"data: %b\n\n" % to_json(chunk, ensure_ascii=True)
-
-
-async def _abort_on_disconnect(receive: Receive, stream: Stream) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    stream.abort()

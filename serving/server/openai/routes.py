@@ -1,7 +1,8 @@
 """OpenAI's routes, and the tokenizer's, which take the same messages."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from fastapi import FastAPI, Request
 from pydantic_core import to_json
@@ -9,7 +10,9 @@ from starlette.responses import Response
 
 from hloserve.common.errors import HloserveError
 from hloserve.serving.limits import MAX_TOKENIZE_TOKENS
+from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.server.bodies import ModelBody, Object
+from hloserve.serving.server.guards import while_connected
 from hloserve.serving.server.openai.formats import ChatFormat, CompletionFormat
 from hloserve.serving.server.openai.generation import Generation
 from hloserve.serving.server.openai.schemas import (
@@ -53,23 +56,29 @@ def _add_tokenizer_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/tokenize")
     async def tokenize(request: Request, body: TokenizeRequest) -> Response:
-        return await service.prepare(lambda: encode(body), request)
+        return await answer(request, partial(encode, body))
 
     @app.post("/detokenize")
-    async def detokenize(request: Request, body: DetokenizeRequest) -> Object:
-        return await service.prepare(lambda: decode(body), request)
+    async def detokenize(request: Request, body: DetokenizeRequest) -> Response:
+        return await answer(request, lambda _: decode(body))
 
-    def encode(body: TokenizeRequest) -> Response:
+    async def answer(request: Request, work: Callable[[Preparation], Object]) -> Response:
+        preparing = service.prepare(lambda preparation: to_json(work(preparation)), request)
+        reply = await while_connected(request.receive, preparing)
+        return Response(reply, media_type="application/json")
+
+    def encode(body: TokenizeRequest, preparation: Preparation) -> Object:
         service.check_model(body)
         if (body.prompt is None) != bool(body.messages):
             raise HloserveError("give either prompt or messages")
         prompt = body.chat() if body.prompt is None else body.prompt
-        tokens = llm.jobs.encode(prompt, limit, body.add_special_tokens)[0] if prompt else []
+        adds = body.add_special_tokens
+        tokens = llm.jobs.encode(prompt, limit, adds, preparation)[0] if prompt else []
         check_tokens("prompt", tokens)
         reply = {"tokens": tokens, "count": len(tokens), "max_model_len": llm.jobs.max_model_len}
         if body.return_token_strs:
             reply["token_strs"] = list(map(llm.tokenizer.token_text, tokens))
-        return Response(to_json(reply), media_type="application/json")
+        return reply
 
     def decode(body: DetokenizeRequest) -> Object:
         service.check_model(body)

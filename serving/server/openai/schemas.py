@@ -36,6 +36,19 @@ class JsonSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    schema_: Object | None = Field(None, alias="schema")  # where llama.cpp and others take it
+
+    def structure(self) -> Object | None:
+        """A schema is enforced wherever it stands."""
+        given = [self.schema_, self.json_schema and self.json_schema.schema_]
+        schemas = [schema for schema in given if schema]
+        if len(schemas) > (self.type != "text"):
+            raise HloserveError("response_format takes one schema, and none if its type is text")
+        if self.type == "json_schema" and given == [None, None]:
+            raise HloserveError("response_format.json_schema is missing")
+        if schemas or self.type == "json_schema":
+            return {"json": schemas[0] if schemas else {}}
+        return {"json_object": True} if self.type == "json_object" else None
 
 
 class StreamOptions(Body):
@@ -52,12 +65,12 @@ class ChatFields(Body):
     continue_final_message: bool = False
     chat_template_kwargs: Object = {}
     reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
     documents: Annotated[list[Object], Field(fail_fast=True, max_length=MAX_MESSAGES)] = []
 
     def chat(self) -> Chat:
         variables: Object = {"documents": self.documents} if self.documents else {}
-        if effort := self.reasoning_effort:
-            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        variables |= self._thinking()
         return Chat(
             [dict(message) for message in self.messages],
             tools=self.tools,
@@ -67,6 +80,23 @@ class ChatFields(Body):
             continue_final_message=self.continue_final_message,
             chat_template_kwargs=variables | self.chat_template_kwargs,
         )
+
+    def _thinking(self) -> Object:
+        """The template's variables for reasoning, from the forms that other servers take too."""
+        effort, enabled = self.reasoning_effort, None
+        match self.model_extra:
+            case {"reasoning": {"effort": str(nested)}}:
+                effort = effort or nested
+        match self.model_extra:
+            case {"think": bool(flag)} | {"reasoning": {"enabled": bool(flag)}}:
+                enabled = flag
+            case {"thinking": {"type": "enabled" | "disabled" as kind}}:
+                enabled = kind == "enabled"
+        variables: Object = {}
+        if effort:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        enabled = enabled if self.enable_thinking is None else self.enable_thinking
+        return variables if enabled is None else variables | {"enable_thinking": enabled}
 
 
 class GenerationRequest(ModelBody):
@@ -84,8 +114,8 @@ class GenerationRequest(ModelBody):
     top_p: float | None = None
     min_p: float | None = None
     seed: int | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: Object = Field({}, max_length=MAX_LOGIT_BIASES, examples=[{"42": -100}])
     bad_words: Strings = []
@@ -109,6 +139,7 @@ class GenerationRequest(ModelBody):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: str | None = None
+    priority: int = 0
     kv_transfer_params: Object = {}
 
     @model_validator(mode="after")
@@ -143,13 +174,8 @@ class GenerationRequest(ModelBody):
         names = ("json", "regex", "choice", "grammar")
         asked = [{n: value} for n in names if (value := getattr(self, f"guided_{n}")) is not None]
         asked += [self.structured_outputs] if self.structured_outputs else []
-        match self.response_format:
-            case ResponseFormat(type="json_object"):
-                asked.append({"json_object": True})
-            case ResponseFormat(type="json_schema", json_schema=JsonSchema(schema_=schema)):
-                asked.append({"json": schema})
-            case ResponseFormat(type="json_schema"):
-                raise HloserveError("response_format.json_schema is missing")
+        if structure := self.response_format and self.response_format.structure():
+            asked.append(structure)
         if len(asked) > 1:
             raise HloserveError("give only one of response_format, structured_outputs and guided_*")
         return StructuredOutputs.of(asked[0]) if asked else None

@@ -5,6 +5,7 @@ from hloserve import HloserveError, StructuredOutputs
 from hloserve.serving.dialects.reasoning import Thinking
 from hloserve.serving.dialects.tool_parser import ToolStyle
 from hloserve.serving.grammar.compiler import GrammarCompiler, reply_grammar
+from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.prompt.tools import plan_tool_use
 from tests.checkpoints import END_OF_TURN, VOCAB_SIZE
 from tests.serving.templates import CLOCK, WEATHER
@@ -21,7 +22,7 @@ def allows(tokenizer):
 
     def check(text, structure=None, tools=None, thinking=Thinking.OVER):
         grammar = reply_grammar(structure and StructuredOutputs.of(structure), tools, thinking)
-        matcher = compiler.compile(grammar).fork()
+        matcher = compiler.compile(grammar, Preparation()).fork()
         for token_id in [*tokenizer.encode(text), END_OF_TURN]:
             if not np.unpackbits(matcher.allowed_tokens().view(np.uint8), bitorder="little")[
                 token_id
@@ -58,7 +59,7 @@ def test_structure_allows_only_what_fits(allows, structure, good, bad):
 def test_control_token_spelled_by_a_grammar_comes_as_text(tokenizer):
     compiler = GrammarCompiler(tokenizer, VOCAB_SIZE, [END_OF_TURN], tokenizer.special_ids)
     grammar = reply_grammar(StructuredOutputs(choice=["<|im_start|>"]), None, Thinking.OVER)
-    mask = compiler.compile(grammar).fork().allowed_tokens().view(np.uint8)
+    mask = compiler.compile(grammar, Preparation()).fork().allowed_tokens().view(np.uint8)
     assert np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist() == [ord("<")]
 
 

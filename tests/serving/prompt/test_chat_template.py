@@ -85,6 +85,19 @@ def test_openai_message_forms_render_as_plain_ones(tokenizer):
     assert '<think>hm</think><tool_call>{"name": "weather", "arguments": {"city": "北京"}}' in text
 
 
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("{{ messages[0].tool_plan }} {{ messages[0].thinking }}", "plan hm"),
+        ("{{ [1] | tojson(false, 1) }}", "[\n 1\n]"),
+        ("{% generation %}{% set a = 1 %}{{ a }}{% endgeneration %}{{ a }}", "1"),
+    ],
+)
+def test_template_sees_what_it_would_in_transformers(tokenizer, source, expected):
+    message = {"role": "assistant", "tool_plan": "plan", "reasoning_content": "hm"}
+    assert render(tokenizer, source, [message]) == expected
+
+
 @pytest.mark.parametrize(("source", "ending"), [(TAGGED, "\nIt is "), (BARE, ": It is")])
 def test_final_message_can_be_continued(tokenizer, source, ending):
     messages = [USER, {"role": "assistant", "content": "It is "}]
@@ -125,5 +138,7 @@ def test_token_ids_are_those_of_transformers(smol_bundle, source):
     for options in ({"add_generation_prompt": True}, {"continue_final_message": True}):
         options |= {"tools": [WEATHER, CLOCK]}
         expected = reference.apply_chat_template(messages, chat_template=source, **options)
-        actual = encode(model.tokenizer, source or model.templates["default"], messages, **options)
+        actual = encode(
+            model.tokenizer, source or model.templates["default"].text, messages, **options
+        )
         assert actual == expected["input_ids"]

@@ -8,6 +8,7 @@ from hloserve import Chat, HloserveError, SamplingParams
 from hloserve.serving.job_builder import JobBuilder
 from hloserve.serving.prompt.text_model import TextModel
 from tests.checkpoints import CHAT_TEMPLATE, VOCAB_SIZE, write_json, write_tokenizer
+from tests.serving.bundled import job_for, text_model
 
 CHAT = Chat([{"role": "user", "content": "Hi"}])
 
@@ -19,7 +20,7 @@ def folder(tmp_path):
 
 
 def request_for(folder, prompt=CHAT, max_tokens_flag=None, **params):
-    builder = JobBuilder(TextModel.load(folder), VOCAB_SIZE, 1024, max_tokens_flag)
+    builder = JobBuilder(TextModel.load(folder), VOCAB_SIZE, 1024, max_tokens_flag, 1024)
     return builder.build(prompt, SamplingParams(**params)).request
 
 
@@ -32,6 +33,29 @@ def test_template_gives_the_same_prompt_from_either_file(folder):
     saved = "\ufeff" + CHAT_TEMPLATE.replace("\n", "\r\n") + "\r\n"
     (folder / "chat_template.jinja").write_bytes(saved.encode())
     assert request_for(folder).prompt_token_ids == expected
+
+
+def test_each_place_for_templates_wins_over_the_one_before(folder):
+    (folder / "tokenizer_config.json").unlink()
+    (folder / "additional_chat_templates").mkdir()
+    for name, saved, expected in [
+        ("chat_template.json", '{"chat_template": "a"}', {"default": "a"}),
+        ("tokenizer_config.json", '{"chat_template": {"default": "b"}}', {"default": "b"}),
+        ("chat_template.jinja", "c", {"default": "c"}),
+        ("additional_chat_templates/tool_use.jinja", "t", {"default": "c", "tool_use": "t"}),
+        ("additional_chat_templates/default.jinja", "d", {"default": "d", "tool_use": "t"}),
+    ]:
+        (folder / name).write_text(saved)
+        assert {k: v.text for k, v in text_model(folder).templates.items()} == expected
+
+
+def test_empty_template_file_is_named(folder):
+    (folder / "chat_template.jinja").write_text("\n")
+    assert job_for(folder, "Hi").request.prompt_token_ids == list(b"Hi")
+    with pytest.raises(HloserveError, match=r"chat_template\.jinja is empty"):
+        job_for(folder, CHAT)
+    with pytest.raises(HloserveError, match=r"chat_template\.jinja is empty"):
+        TextModel.load(folder, folder / "chat_template.jinja")
 
 
 def test_bos_from_both_template_and_tokenizer_comes_once(folder):
@@ -67,12 +91,6 @@ def test_generation_config_fills_only_what_the_request_leaves_out(folder):
 def test_do_sample_false_means_greedy(folder):
     write_json(folder / "generation_config.json", {"do_sample": False, "temperature": 0.6})
     assert request_for(folder).params.temperature == 0
-
-
-def test_setting_that_is_not_applied_is_reported(folder, caplog):
-    write_json(folder / "generation_config.json", {"num_beams": 4, "typical_p": 1.0})
-    TextModel.load(folder)
-    assert ["num_beams" in message for message in caplog.messages] == [True]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 import json
 import signal
+import sys
 import threading
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import openai
 import pytest
@@ -164,18 +165,70 @@ def test_flags_reach_the_server_and_sigterm_drains_it(scripted_bundle):
         assert server.process.wait(60) == 0
 
 
+@contextmanager
+def served_here(llm):
+    """A server on a thread of this process, so that a test can reach into it."""
+    local = Endpoint(free_port())
+    app = create_app(llm, AppOptions(["tiny"], max_num_queued_reqs=8))
+    server = uvicorn.Server(uvicorn.Config(app, port=local.port, log_config=None, ws="none"))
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    wait_until(lambda: server.started)
+    yield local
+    server.should_exit = True
+    thread.join()
+
+
+def test_disconnect_abandons_preparation_and_gives_up_its_place(llm, monkeypatch):
+    started, abandoned = threading.Semaphore(0), threading.Semaphore(0)
+
+    def encode(*arguments):
+        left = threading.Event()
+        arguments[-1].on_abandon(left.set)
+        started.release()
+        if left.wait(60):
+            abandoned.release()
+
+    monkeypatch.setattr(llm.jobs, "encode", encode)
+    with served_here(llm) as local:
+        for path in ("/v1/completions", "/tokenize"):
+            with closing(local.send(path, {"prompt": "a"})):
+                assert started.acquire(timeout=60)
+            assert abandoned.acquire(timeout=60)
+        local.wait_until_idle()
+
+
+DIES_AT_FIFTY_TOKENS = """
+from hloserve.cli.main import run
+from hloserve.runtime.engine.core import EngineCore
+
+def step(core, step=EngineCore.step):
+    if core.counts["generated_tokens"] >= 50 and core.counts["prompt_tokens"] >= 2:
+        raise MemoryError
+    return step(core)
+
+EngineCore.step = step
+run()
+"""
+
+
+@pytest.mark.slow
+def test_server_fails_its_open_requests_and_exits_with_1_when_the_engine_dies(scripted_bundle):
+    program = [sys.executable, "-c", DIES_AT_FIFTY_TOKENS]
+    with Server(scripted_bundle, "--shutdown_timeout=600", program=program) as server:
+        with closing(server.send("/v1/completions", ENDLESS | {"n": 32})) as whole:
+            _, events = server.call("/v1/completions", ENDLESS | {"n": 32, "stream": True})
+            assert whole.getresponse().status == 500
+        assert '"server_error"' in events.splitlines()[-4]
+        assert server.process.wait(60) == 1
+        assert "hloserve: the engine died of MemoryError()" in server.log()
+
+
 def test_health_fails_once_the_engine_has_died(scripted_bundle):
-    with hloserve.LLM(scripted_bundle, num_blocks=256) as llm:
-        local = Endpoint(free_port())
-        app = create_app(llm, AppOptions(["tiny"], max_num_queued_reqs=8))
-        server = uvicorn.Server(uvicorn.Config(app, port=local.port, log_config=None, ws="none"))
-        thread = threading.Thread(target=server.run, daemon=True)
-        thread.start()
-        wait_until(lambda: server.started)
+    with hloserve.LLM(scripted_bundle, num_blocks=256) as llm, served_here(llm) as local:
         llm.session.kv_cache.close()  # the next step finds no pool
         _, events = local.call("/v1/completions", {"prompt": "a", "stream": True})
         statuses = [local.call("/health")[0], local.call("/v1/completions", {"prompt": "a"})[0]]
-        server.should_exit = True
-        thread.join()
     failure, done = (event.removeprefix("data: ") for event in events.strip().split("\n\n"))
-    assert (json.loads(failure)["error"]["code"], done, statuses) == (500, "[DONE]", [503, 503])
+    assert (json.loads(failure)["error"]["type"], done) == ("server_error", "[DONE]")
+    assert statuses == [503, 503]

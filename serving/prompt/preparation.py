@@ -1,0 +1,60 @@
+"""The work on a request before the engine has it, which stops when its caller leaves."""
+
+from collections.abc import Callable, Hashable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class NewGrammar(Exception):
+    """The work has met a grammar that is not compiled yet, on a thread that must not wait."""
+
+
+class Preparation:
+    """One request's. Its work runs on one thread at a time, and any thread may abandon it."""
+
+    def __init__(self, may_compile: bool = True) -> None:
+        self.may_compile = may_compile
+        self._wanted: Future[None] = Future()
+        self._shared: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What the request's prompts share."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def abandon(self) -> None:
+        self._wanted.cancel()
+
+    def check_wanted(self) -> None:
+        if self._wanted.cancelled():
+            raise CancelledError
+
+    def on_abandon(self, stop: Callable[[], object]) -> None:
+        """Calls `stop` when the request is abandoned, or now if it already is."""
+        self._wanted.add_done_callback(lambda _: stop())
+
+
+class Lanes:
+    """Threads for preparation. Each slow kind of work queues apart, and so delays no other."""
+
+    def __init__(self) -> None:
+        self._quick, self._large, self._compiling = map(ThreadPoolExecutor, (32, 2, 2))
+
+    async def run(self, work: Callable[[Preparation], T], is_large: bool = False) -> T:
+        """Cancelling this abandons the work. After a `NewGrammar`, `work` starts over."""
+        import asyncio  # a blocking caller need not wait for this import
+
+        preparation = Preparation(may_compile=False)
+        lane = self._large if is_large else self._quick
+        try:
+            try:
+                return await asyncio.wrap_future(lane.submit(work, preparation))
+            except NewGrammar:
+                preparation.may_compile = True
+            return await asyncio.wrap_future(self._compiling.submit(work, preparation))
+        except asyncio.CancelledError:
+            preparation.abandon()
+            raise
