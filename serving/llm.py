@@ -12,6 +12,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
+from hloserve.common.cache import Holder
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.models.resolve import resolve_bundle
@@ -49,6 +50,17 @@ class LLM:
     ) -> None:
         session_options, engine_options = _split_options(options)
         engine_options.check_role(session_options.role)
+        with Holder() as holder:  # of the cache's entries; it starts again if one is damaged
+            holder.load(lambda: self._start(model, chat_template, session_options, engine_options))
+            self._resources.enter_context(holder.pop_all())
+
+    def _start(
+        self,
+        model: str | os.PathLike[str],
+        chat_template: str | os.PathLike[str] | None,
+        session_options: SessionOptions,
+        engine_options: EngineOptions,
+    ) -> None:
         bundle = resolve_bundle(os.fspath(model), session_options.block_size)
         if draft := engine_options.draft_model:
             draft = resolve_bundle(os.fspath(draft))
