@@ -77,7 +77,9 @@ class BatchJob:
         if isinstance(prompt, str) and prompt:
             prompt = self._frame(prompt)
         params = body.sampling_params()
-        (result,) = await self._llm.generate_async([prompt], params, cache_salt=body.cache_salt)
+        (result,) = await self._llm.generate_async(
+            [prompt], params, cache_salt=body.cache_salt, priority=body.priority
+        )
         record = _choice(result) | {"prompt_tokens": len(result.prompt_token_ids)}
         return record | {"choices": list(map(_choice, result.choices))} if params.n > 1 else record
 

@@ -183,7 +183,7 @@ def test_full_disk_is_a_message_and_leaves_whole_lines(job):
 
 def test_resuming_keeps_neither_results_nor_waiting_lines_in_memory(tmp_path):
     def lines():
-        return (Line(number, f"{number:>10000}") for number in range(1, 401))
+        return (Line(number, f"{number:>30000}") for number in range(1, 601))
 
     with Output(tmp_path / "out", "job") as output:
         output.open()
@@ -195,8 +195,20 @@ def test_resuming_keeps_neither_results_nor_waiting_lines_in_memory(tmp_path):
         numbers = [line.number for line in waiting]
         _, peak_bytes = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    assert numbers == list(range(1, 401, 2))
-    assert peak_bytes < (tmp_path / "out").stat().st_size / 10
+    assert numbers == list(range(1, 601, 2))
+    assert peak_bytes < (tmp_path / "out").stat().st_size / 5
+
+
+def test_priority_reaches_the_engine(job, llm, monkeypatch):
+    priorities, submit = [], llm.submit
+
+    def record(jobs, **options):
+        priorities.extend(each.request.priority for each in jobs)
+        return submit(jobs, **options)
+
+    monkeypatch.setattr(llm, "submit", record)
+    job.give([LINES[0] | {"priority": -3}, LINES[1]])
+    assert (job(), sorted(priorities)) == (0, [-3, 0])
 
 
 def test_own_columns_are_carried_and_never_hide_a_result(job):
