@@ -62,8 +62,7 @@ class Manifest:
 
 def write_manifest(bundle: Path, tensors: Mapping[str, str]) -> None:
     """Covers the files that `bundle` now holds. `tensors` has the checksum of each weight."""
-    paths = sorted(filter(Path.is_file, bundle.rglob("*")))
-    files = {str(path.relative_to(bundle)): file_checksum(path) for path in paths}
+    files = {path.name: file_checksum(path) for path in sorted(bundle.iterdir())}
     fields = {"format_version": FORMAT_VERSION, "checksums": {"files": files, "tensors": tensors}}
     (bundle / MANIFEST_FILE).write_text(json.dumps(fields, indent=1) + "\n")
 

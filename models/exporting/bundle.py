@@ -20,7 +20,7 @@ from hloserve.models.checkpoints.layout import GENERATION_FILE, TOKENIZER_FILES
 from hloserve.models.checkpoints.tensors import DTYPES, StoredTensor, Tensor, write_tensors
 
 _PROGRAM_FILE = PROGRAM_FILES[0]
-_OWN_FILES = (MANIFEST_FILE, _PROGRAM_FILE, WEIGHTS_FILE, GENERATION_FILE, *TOKENIZER_FILES)
+_OWN_FILES = {MANIFEST_FILE, _PROGRAM_FILE, WEIGHTS_FILE, GENERATION_FILE, *TOKENIZER_FILES}
 # While an export runs, these and its output's name make the names of what it keeps beside it.
 _LOCK, _NEW, _OLD = ".hloserve-lock-", ".hloserve-new-", ".hloserve-old-"
 
@@ -30,7 +30,6 @@ def write_bundle(
 ) -> None:
     checksums = _write_weights(folder / WEIGHTS_FILE, tensors, program)
     for name, text in texts.items():
-        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")
     (folder / _PROGRAM_FILE).write_bytes(program)
     write_manifest(folder, checksums)
@@ -112,12 +111,10 @@ def _refuse_unrelated_files(output: Path) -> None:
         return
     if not output.is_dir():
         raise HloserveError(f"the output {output} is a file; choose a new or empty folder")
-    own: set[Path] = set()
-    if (output / MANIFEST_FILE).exists() and (output / _PROGRAM_FILE).exists():
-        files = [path for pattern in _OWN_FILES for path in output.glob(pattern)]
-        own = {*files, *(path.parent for path in files)}
-    if unrelated := next((path for path in output.rglob("*") if path not in own), None):
+    names = {path.name for path in output.iterdir()}
+    is_earlier_export = {MANIFEST_FILE, _PROGRAM_FILE} <= names
+    if unrelated := names - _OWN_FILES if is_earlier_export else names:
         raise HloserveError(
-            f"the output {output} holds {unrelated.relative_to(output)}, which is no part of an "
-            "earlier export; choose a new or empty folder"
+            f"the output {output} holds {min(unrelated)}, which is no part of an earlier export; "
+            "choose a new or empty folder"
         )
