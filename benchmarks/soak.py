@@ -63,7 +63,8 @@ async def soak(
                     reply = await last_event(server.port, path, body)
                 ending = "answered" if "error" not in reply else "failed"
                 if body.get("top_k") == -5:
-                    ending = "refused" if reply["error"]["code"] == 400 else "failed"
+                    is_refusal = reply["error"]["type"] == "invalid_request_error"
+                    ending = "refused" if is_refusal else "failed"
             if ending == "answered":
                 latency_s += 0.05 * (time.perf_counter() - start_s - latency_s)
             endings[ending] += 1
