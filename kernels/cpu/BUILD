@@ -9,6 +9,12 @@ INSTRUCTION_SETS = {
         "-mfma",
         "-mf16c",
     ],
+    "avxvnni": [
+        "-mavx2",
+        "-mfma",
+        "-mf16c",
+        "-mavxvnni",
+    ],
     "avx512": [
         "-mfma",
         "-mf16c",
@@ -17,6 +23,20 @@ INSTRUCTION_SETS = {
         "-mavx512dq",
         "-mavx512vl",
         "-mavx512vnni",
+    ],
+    "dotprod": ["-march=armv8.2-a+dotprod"],
+}
+
+BUILDS = {
+    "@platforms//cpu:x86_64": [
+        "baseline",
+        "avx2",
+        "avxvnni",
+        "avx512",
+    ],
+    "@platforms//cpu:aarch64": [
+        "baseline",
+        "dotprod",
     ],
 }
 
@@ -45,11 +65,11 @@ AS_CMAKE = [
         srcs = glob(["native/*"]),
         copts = AS_CMAKE + FLAGS + select({
             "@platforms//cpu:x86_64": instructions,
-            "//conditions:default": [],
+            "//conditions:default": [] if build == "baseline" else instructions,
         }),
         linkopts = ["-pthread"],
         linkshared = True,
-        target_compatible_with = [] if build == "baseline" else ["@platforms//cpu:x86_64"],
+        target_compatible_with = [] if build == "baseline" else [cpu for cpu in BUILDS if build in BUILDS[cpu]],
         deps = ["@locked_python//:xla_ffi"],
     )
     for build, instructions in INSTRUCTION_SETS.items()
@@ -58,8 +78,8 @@ AS_CMAKE = [
 layer(
     name = "cpu",
     data = select({
-        "@platforms//cpu:x86_64": ["_{}.so".format(build) for build in INSTRUCTION_SETS],
-        "//conditions:default": ["_baseline.so"],
+        cpu: ["_{}.so".format(build) for build in builds]
+        for cpu, builds in BUILDS.items()
     }),
     visibility = ["//kernels:__pkg__"],
     deps = ["//hlo_tools"],

@@ -7,7 +7,7 @@ import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ import xxhash
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.ops import Op
 
-BUILDS = ("baseline", "avx2", "avx512")
+BUILDS = ("baseline", "avx2", "avxvnni", "avx512", "dotprod")
 
 
 class Codec(enum.IntEnum):
@@ -29,6 +29,12 @@ class Codec(enum.IntEnum):
     LOSSLESS = 4
     INT8 = 5
     INT4 = 6
+
+
+class KernelTime(NamedTuple):
+    seconds: float
+    shared_seconds: float  # of those, in loops that several threads ran
+    fewest_tasks: int  # that a call offered in its largest loop
 
 
 class Library:
@@ -59,17 +65,19 @@ class Library:
         return self.function(name, ctypes.c_int64, *[ctypes.c_int64] * len(arguments))(*values)
 
     @contextmanager
-    def profile(self) -> Iterator[dict[str, float]]:
-        """Gives a dictionary that holds the seconds spent in each kernel once the block ends."""
-        seconds: dict[str, float] = {}
-        report = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_double)
+    def profile(self) -> Iterator[dict[str, KernelTime]]:
+        """Gives a dictionary that holds each kernel's time once the block ends."""
+        times: dict[str, KernelTime] = {}
+
+        @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_double, ctypes.c_double, ctypes.c_int64)
+        def report(label: bytes, *fields: Any) -> None:
+            times[label.decode()] = KernelTime(*fields)
+
         self._native.hloserve_start_profile()
         try:
-            yield seconds
+            yield times
         finally:
-            self._native.hloserve_stop_profile(
-                report(lambda label, total: seconds.__setitem__(label.decode(), total))
-            )
+            self._native.hloserve_stop_profile(report)
 
 
 @functools.cache  # XLA refuses a target that is registered twice
@@ -79,7 +87,8 @@ def load_library(build: str) -> Library:
 
 def supported_builds() -> tuple[str, ...]:
     """The builds that this processor can run, with the fastest last."""
-    return BUILDS[: load_library("baseline").call("best_build") + 1]
+    bits = load_library("baseline").call("supported_builds")
+    return tuple(build for bit, build in enumerate(BUILDS) if bits >> bit & 1)
 
 
 def best_library() -> Library:

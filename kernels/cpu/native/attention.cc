@@ -1,8 +1,10 @@
 #include "attention.h"
 
+#include <atomic>
 #include <vector>
 
 #include "parallel.h"
+#include "profile.h"
 #include "rowwise.h"
 #include "weights.h"
 
@@ -11,7 +13,11 @@ namespace {
 
 constexpr int kKeyTile = 16;  // positions whose keys are interleaved
 constexpr int kRows = 6;      // queries that share one reading of a KV head
-constexpr int kVectors = kRegisters / 8, kChunk = kVectors * kLanes;
+constexpr int kSpan = 128;  // positions with a softmax of their own, so that tasks can share a head
+
+// The vectors of positions or features that a tile of queries works on at once.
+template <int kCount>
+constexpr int kVectors = kRegisters > 16 || kCount <= 3 ? 4 : 2;
 
 // One KV head of one request.
 class Sequence {
@@ -20,6 +26,7 @@ class Sequence {
       : first_token(op.query_starts[request]),
         tokens(op.query_starts[request + 1] - first_token),
         first_position(op.seq_lens[request] - tokens),
+        request(request),
         head(head),
         op_(op),
         blocks_(op.block_tables.data() + request * (op.block_tables.size() / op.seq_lens.size())) {}
@@ -34,7 +41,7 @@ class Sequence {
     return Block(position) + (op_.block_size + offset) * op_.head_dim;
   }
 
-  const int64_t first_token, tokens, first_position, head;
+  const int64_t first_token, tokens, first_position, request, head;
 
  private:
   uint16_t* Block(int64_t position) const {
@@ -74,47 +81,79 @@ void WriteKv(const Attention& op, const Sequence& sequence) {
   }
 }
 
-// Scores for the positions from `begin` to `end`, rounded up to a chunk; the excess is garbage.
-template <int kCount>
-void Score(const Sequence& sequence, const float* q, int64_t head_dim, int64_t begin, int64_t end,
-           float* scores, int64_t stride) {
-  int64_t last = (end - 1) / kLanes * kLanes;
-  for (int64_t at = begin; at < end; at += kChunk, scores += kChunk) {
-    const uint16_t *keys[kVectors], *next[kVectors];
-    Floats sums[kCount][kVectors];
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      keys[v] = sequence.keys(std::min(at + v * kLanes, last));
-      int64_t ahead = at + kChunk + v * kLanes;
-      next[v] =
-          ahead < end ? sequence.keys(ahead) : sequence.values(std::min(begin + v * kLanes, last));
+// Adds q[r] * k[v] to sums[r][v], loading whichever there are fewer of first.
+template <int kCount, int kWide>
+HLOSERVE_INLINE void AddProducts(auto q, auto k, Floats (&sums)[kCount][kWide]) {
+  Floats held[std::min(kCount, kWide)];
 #pragma GCC unroll 8
-      for (int r = 0; r < kCount; ++r) sums[r][v] = Floats{};
-    }
-    for (int64_t d = 0; d < head_dim; ++d) {
-      Floats k[kVectors];
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        if (kCount < kRows) __builtin_prefetch(next[v] + d * kKeyTile, 0, 2);
-        k[v] = Widen(Load<Halves>(keys[v] + d * kKeyTile));
-      }
-#pragma GCC unroll 32
-      for (int i = 0; i < kCount * kVectors; ++i) {
-        Floats& sum = sums[i / kVectors][i % kVectors];
-        sum = Fma(Splat(q[i / kVectors * head_dim + d]), k[i % kVectors], sum);
-      }
-    }
-#pragma GCC unroll 32
-    for (int i = 0; i < kCount * kVectors; ++i) {
-      Store(sums[i / kVectors][i % kVectors],
-            scores + i / kVectors * stride + i % kVectors * kLanes);
+  for (int i = 0; i < std::min(kCount, kWide); ++i) held[i] = kCount < kWide ? Splat(q(i)) : k(i);
+#pragma GCC unroll 8
+  for (int j = 0; j < std::max(kCount, kWide); ++j) {
+    Floats other = kCount < kWide ? k(j) : Splat(q(j));
+#pragma GCC unroll 8
+    for (int i = 0; i < std::min(kCount, kWide); ++i) {
+      Floats& sum = kCount < kWide ? sums[i][j] : sums[j][i];
+      sum = Fma(held[i], other, sum);
     }
   }
 }
 
-// Turns the scores from `first` to `last` into unnormalised weights and the rest into zeros, which
-// change no sum. Returns their total.
-float Exponentiate(float* scores, int64_t count, int32_t first, int32_t last, float scale) {
+constexpr int kScoreStride = kSpan + 4 * kLanes;
+
+// Scores for the positions from `begin` to `end`, rounded up; the excess is garbage. Meanwhile the
+// same positions' values may be fetched.
+template <int kCount, bool kFetches>
+void Score(const Sequence& sequence, const float* q, int64_t head_dim, int64_t begin, int64_t end,
+           float* scores) {
+  constexpr int kWide = kVectors<kCount>;
+  int64_t last = (end - 1) / kLanes * kLanes;
+  for (int64_t at = begin; at < end; at += kWide * kLanes, scores += kWide * kLanes) {
+    const uint16_t *keys[kWide], *values[kWide];
+    Floats sums[kCount][kWide] = {};
+#pragma GCC unroll 4
+    for (int v = 0; v < kWide; ++v) {
+      keys[v] = sequence.keys(std::min(at + v * kLanes, last));
+      values[v] = sequence.values(std::min(at + v * kLanes, last) / kKeyTile * kKeyTile);
+    }
+    for (int64_t d = 0; d < head_dim; ++d) {
+      auto key = [&](int v) __attribute__((always_inline)) {
+        if (kFetches && v * kLanes % kKeyTile == 0)
+          __builtin_prefetch(values[v] + d * kKeyTile, 0, 2);
+        return Widen(Load<Halves>(keys[v] + d * kKeyTile));
+      };
+      AddProducts([&](int r) { return q[r * head_dim + d]; }, key, sums);
+    }
+#pragma GCC unroll 32
+    for (int i = 0; i < kCount * kWide; ++i) {
+      Store(sums[i / kWide][i % kWide], scores + i / kWide * kScoreStride + i % kWide * kLanes);
+    }
+  }
+}
+
+// One query's attention over some positions, before it is divided by `total`.
+class Partial {
+ public:
+  static int64_t Size(int64_t head_dim) { return RoundUp(head_dim, 4 * kLanes) + kLanes; }
+  explicit Partial(float* memory) : peak(memory[0]), total(memory[1]), mixed(memory + kLanes) {}
+
+  // Spans are always added one by one and in order, so who computed them never shows.
+  void Add(const Partial& next, bool is_first, int64_t head_dim) {
+    if (is_first) return void(std::memcpy(&peak, &next.peak, Size(head_dim) * sizeof(float)));
+    float both = std::max(peak, next.peak);
+    Floats factors = Exp(Floats{peak - both, next.peak - both});
+    peak = both, total = total * factors[0] + next.total * factors[1];
+    for (int64_t d = 0; d < head_dim; d += kLanes) {
+      Store(Fma(Load(mixed + d), Splat(factors[0]), Load(next.mixed + d) * factors[1]), mixed + d);
+    }
+  }
+
+  float &peak, &total, *mixed;
+};
+
+// Turns the scores from `first` to `last` into weights, and the rest into zeros, which change no
+// sum.
+void Exponentiate(float* scores, int64_t count, int32_t first, int32_t last, float scale,
+                  Partial partial) {
   Floats peak = Splat(-INFINITY), total = {};
   Ints at = Iota<Ints>();
   for (int64_t i = 0; i < count; i += kLanes, at += kLanes) {
@@ -129,83 +168,137 @@ float Exponentiate(float* scores, int64_t count, int32_t first, int32_t last, fl
     Store(weight, scores + i);
     total += weight;
   }
-  return Sum(total);
+  partial.peak = largest, partial.total = Sum(total);
 }
 
-// Adds `count` consecutive values, weighted, to one chunk of each query's features.
-template <int kCount, bool kWhole>
+// Adds `count` consecutive values, weighted, to some of each query's features. Meanwhile as many
+// bytes at `next` may be fetched.
+template <int kCount, bool kFetches, bool kWhole>
 void Mix(const uint16_t* values, const uint16_t* next, int64_t count, int64_t head_dim,
-         int64_t left, const float* weights, int64_t stride, Floats* mixed) {
-  Floats sums[kCount * kVectors];
+         int64_t left, const float* weights, float* mixed, bool is_first) {
+  constexpr int kWide = kVectors<kCount>;
+  int64_t stride = Partial::Size(head_dim);
+  Floats sums[kCount][kWide];
 #pragma GCC unroll 32
-  for (int i = 0; i < kCount * kVectors; ++i) sums[i] = mixed[i];
-  for (int64_t p = 0; p < count; ++p) {
-    Floats value[kVectors];
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      int64_t at = p * head_dim + v * kLanes;
-      if (kCount < kRows && v * kLanes % (kCacheLine / 2) == 0) __builtin_prefetch(next + at, 0, 2);
-      value[v] = Widen(LoadUpTo<Halves>(values + at, kWhole ? kLanes : left - v * kLanes));
-    }
-#pragma GCC unroll 32
-    for (int i = 0; i < kCount * kVectors; ++i) {
-      sums[i] = Fma(Splat(weights[i / kVectors * stride + p]), value[i % kVectors], sums[i]);
-    }
+  for (int i = 0; i < kCount * kWide; ++i) {
+    sums[i / kWide][i % kWide] =
+        is_first ? Floats{} : Load(mixed + i / kWide * stride + i % kWide * kLanes);
+  }
+  for (int64_t p = 0; p < count; ++p, values += head_dim, next += kWide * kLanes) {
+    auto value = [&](int v) __attribute__((always_inline)) {
+      if (kFetches && v * kLanes % (kCacheLine / 2) == 0)
+        __builtin_prefetch(next + v * kLanes, 0, 2);
+      return Widen(LoadUpTo<Halves>(values + v * kLanes, kWhole ? kLanes : left - v * kLanes));
+    };
+    AddProducts([&](int r) { return weights[r * kScoreStride + p]; }, value, sums);
   }
 #pragma GCC unroll 32
-  for (int i = 0; i < kCount * kVectors; ++i) mixed[i] = sums[i];
+  for (int i = 0; i < kCount * kWide; ++i) {
+    Store(sums[i / kWide][i % kWide], mixed + i / kWide * stride + i % kWide * kLanes);
+  }
 }
 
-// A sequence's queries are numbered token by token, and within a token by head.
-template <int kCount>
-void Attend(const Attention& op, const Sequence& sequence, int64_t first_query) {
-  int64_t group = op.heads / op.kv_heads, head_dim = op.head_dim,
-          chunks = CeilDiv(head_dim, kChunk);
-  auto token = [&](int r) { return sequence.first_token + (first_query + r) / group; };
-  auto head = [&](int r) { return sequence.head * group + (first_query + r) % group; };
-  auto last = [&](int r) { return sequence.first_position + (first_query + r) / group; };
-  auto first = [&](int r) {
-    return op.window > 0 ? std::max<int64_t>(last(r) + 1 - op.window, 0) : 0;
-  };
-  int64_t begin = first(0) / kKeyTile * kKeyTile, end = last(kCount - 1) + 1;
-  int64_t stride = RoundUp(end - begin, kChunk) + kLanes;  // the extra spreads rows over cache sets
+// Up to kRows queries of one sequence. They are numbered token by token, and within one by head.
+class Queries {
+ public:
+  Queries(const Attention& op, int64_t request, int64_t head, int64_t first, int count)
+      : sequence(op, request, head), count(count), op_(op), first_(first) {}
 
-  thread_local Scratch scratch;
-  auto* mixed = scratch.Get<Floats>(kCount * (2 * chunks * kVectors + stride / kLanes));
-  auto* scores = reinterpret_cast<float*>(mixed + kCount * chunks * kVectors);
-  float *q = scores + kCount * stride, totals[kCount];
-  for (int r = 0; r < kCount; ++r) PrepareHead(op, op.q, token(r), head(r), q + r * head_dim);
-  Score<kCount>(sequence, q, head_dim, begin, end, scores, stride);
-  for (int r = 0; r < kCount; ++r) {
-    totals[r] =
-        Exponentiate(scores + r * stride, end - begin, first(r) - begin, last(r) - begin, op.scale);
-  }
+  int64_t first_span() const { return FirstSeen(0) / kSpan; }
+  int64_t num_spans() const { return LastSeen(count - 1) / kSpan + 1 - first_span(); }
+  int64_t partials_size() const { return count * Partial::Size(op_.head_dim); }
 
-  std::fill_n(mixed, kCount * chunks * kVectors, Floats{});
-  for (int64_t at = begin, count; at < end; at += count) {
-    count = std::min(op.block_size - at % op.block_size, end - at);
-    const uint16_t *values = sequence.values(at),
-                   *next = sequence.values(std::min(at + count, end - 1));
-    for (int64_t d = 0; d < head_dim; d += kChunk) {
-      auto mix = d + kChunk <= head_dim ? Mix<kCount, true> : Mix<kCount, false>;
-      mix(values + d, next + d, count, head_dim, head_dim - d, scores + at - begin, stride,
-          mixed + d / kLanes * kCount);
+  // Calls `use(span, partials)` for some spans. It writes them where `place(span)` says.
+  void Attend(int64_t from, int64_t to, auto place, auto use) const {
+    thread_local Scratch scratch;
+    float *scores = scratch.Get<float>(count * (kScoreStride + op_.head_dim)),
+          *q = scores + count * kScoreStride;
+    for (int r = 0; r < count; ++r)
+      PrepareHead(op_, op_.q, Token(r), Head(r), q + r * op_.head_dim);
+    for (int64_t span = from; span < to; ++span) {
+      WithConstant<kRows>(count, [&]<int kCount>() {
+        // Later tiles find the head in cache.
+        first_ == 0 ? AttendSpan<kCount, true>(span, q, scores, place(span))
+                    : AttendSpan<kCount, false>(span, q, scores, place(span));
+      });
+      use(span, place(span));
     }
   }
-  Floats nans = {};
-  for (int r = 0; r < kCount; ++r) {
-    float* out = op.out + (token(r) * op.heads + head(r)) * head_dim;
-    for (int64_t d = 0; d < head_dim; d += kLanes) {
-      Floats sum = mixed[(d / kChunk * kCount + r) * kVectors + d % kChunk / kLanes];
-      StoreUpTo(sum / totals[r], out + d, head_dim - d);
-      nans += sum - sum;
+
+  void Add(int64_t span, float* partials, float* sums) const {
+    for (int r = 0; r < count; ++r) {
+      if (span < FirstSeen(r) / kSpan || span > LastSeen(r) / kSpan) continue;
+      At(sums, r).Add(At(partials, r), span == FirstSeen(r) / kSpan, op_.head_dim);
     }
   }
-  // A weight of zero does not hide a NaN, so one may have spread to a query that cannot see it.
-  if (kCount > 1 && Sum(nans) != 0) {
-    for (int r = 0; r < kCount; ++r) Attend<1>(op, sequence, first_query + r);
+
+  void Write(float* sums) const {
+    Floats nans = {};
+    for (int r = 0; r < count; ++r) {
+      float* out = op_.out + (Token(r) * op_.heads + Head(r)) * op_.head_dim;
+      for (int64_t d = 0; d < op_.head_dim; d += kLanes) {
+        Floats result = Load(At(sums, r).mixed + d) / At(sums, r).total;
+        StoreUpTo(result, out + d, op_.head_dim - d);
+        nans += result - result;
+      }
+    }
+    // A weight of zero does not hide a NaN, so one may have spread to a query that cannot see it.
+    for (int r = 0; r < count && count > 1 && Sum(nans) != 0; ++r) {
+      Queries(op_, sequence.request, sequence.head, first_ + r, 1).AttendToAll();
+    }
   }
-}
+
+  void AttendToAll() const {
+    thread_local Scratch scratch;
+    float *sums = scratch.Get<float>(2 * partials_size()), *partials = sums + partials_size();
+    Attend(
+        first_span(), first_span() + num_spans(), [&](int64_t) { return partials; },
+        [&](int64_t span, float*) { Add(span, partials, sums); });
+    Write(sums);
+  }
+
+  const Sequence sequence;
+  const int count;
+
+ private:
+  uint32_t Group() const { return op_.heads / op_.kv_heads; }
+  int64_t Token(int r) const { return sequence.first_token + uint32_t(first_ + r) / Group(); }
+  int64_t Head(int r) const { return sequence.head * Group() + uint32_t(first_ + r) % Group(); }
+  int64_t LastSeen(int r) const { return sequence.first_position + uint32_t(first_ + r) / Group(); }
+  int64_t FirstSeen(int r) const {
+    return op_.window > 0 ? std::max<int64_t>(LastSeen(r) + 1 - op_.window, 0) : 0;
+  }
+  Partial At(float* partials, int r) const {
+    return Partial(partials + r * Partial::Size(op_.head_dim));
+  }
+
+  template <int kCount, bool kFetches>
+  void AttendSpan(int64_t span, const float* q, float* scores, float* partials) const {
+    constexpr int kChunk = kVectors<kCount> * kLanes;
+    int64_t head_dim = op_.head_dim, last = LastSeen(kCount - 1);
+    int64_t begin = std::max(span * kSpan, FirstSeen(0) / kKeyTile * kKeyTile);
+    int64_t end = std::min((span + 1) * kSpan, last + 1);
+    Score<kCount, kFetches>(sequence, q, head_dim, begin, end, scores);
+    for (int r = 0; r < kCount; ++r) {
+      Exponentiate(scores + r * kScoreStride, end - begin, FirstSeen(r) - begin,
+                   LastSeen(r) - begin, op_.scale, At(partials, r));
+    }
+    for (int64_t at = begin, length; at < end; at += length) {
+      length =
+          std::min<int64_t>(op_.block_size - uint32_t(at) % uint32_t(op_.block_size), end - at);
+      const uint16_t* values = sequence.values(at);
+      const uint16_t* next = sequence.keys(std::min(at + kSpan, last / kKeyTile * kKeyTile));
+      for (int64_t d = 0; d < head_dim; d += kChunk) {
+        auto mix = d + kChunk <= head_dim ? Mix<kCount, kFetches, true> : Mix<kCount, false, false>;
+        mix(values + d, next + d * length, length, head_dim, head_dim - d, scores + at - begin,
+            At(partials, 0).mixed + d, at == begin);
+      }
+    }
+  }
+
+  const Attention& op_;
+  const int64_t first_;
+};
 
 void Check(const Attention& op) {
   int64_t rows = op.seq_lens.size();
@@ -228,37 +321,71 @@ void Check(const Attention& op) {
   }
 }
 
-struct Task {
-  int64_t request, head, first_query, count;
-  bool writes;
-};
+// For too few tiles to keep the threads busy: a task is a span, and the last of a tile's adds them
+// up.
+void AttendBySpan(const Attention& op, std::span<const Queries> tiles) {
+  thread_local Scratch scratch;
+  std::vector<int64_t> ends = {0};
+  std::vector<std::atomic<int64_t>> done(tiles.size());
+  for (const Queries& tile : tiles) ends.push_back(ends.back() + tile.num_spans());
+  int64_t size = kRows * Partial::Size(op.head_dim);
+  float* memory = scratch.Get<float>((ends.back() + tiles.size()) * size);
+  ParallelFor(op.threads, ends.back(), [&](int64_t task) {
+    int64_t index = std::ranges::upper_bound(ends, task) - ends.begin() - 1;
+    const Queries& tile = tiles[index];
+    int64_t first = tile.first_span(), own = first + task - ends[index];
+    auto place = [&](int64_t span) { return memory + (ends[index] + span - first) * size; };
+    tile.Attend(own, own + 1, place, [](int64_t, float*) {});
+    if (++done[index] < tile.num_spans()) return;
+    float* sums = memory + (ends.back() + index) * size;
+    for (int64_t span = first; span < first + tile.num_spans(); ++span)
+      tile.Add(span, place(span), sums);
+    tile.Write(sums);
+  });
+}
+
+// Cuts each head's queries into nearly equal tiles of at most `rows`.
+std::vector<Queries> MakeTiles(const Attention& op, int rows) {
+  std::vector<Queries> tiles;
+  for (int64_t request = 0; request < op.num_requests; ++request) {
+    int64_t queries = Sequence(op, request, 0).tokens * (op.heads / op.kv_heads);
+    for (int64_t i = 0, count = CeilDiv(queries, rows); i < op.kv_heads * count; ++i) {
+      int64_t first = queries * (i % count) / count, end = queries * (i % count + 1) / count;
+      tiles.emplace_back(op, request, i / count, first, end - first);
+    }
+  }
+  return tiles;
+}
 
 }  // namespace
 
 void Run(const Attention& op) {
   Check(op);
+  std::vector<Queries> tiles = MakeTiles(op, kRows);
+  int64_t heads = op.num_requests * op.kv_heads, spans = 0;
+  for (const Queries& tile : tiles) spans += tile.num_spans();
+  if (spans < op.threads)
+    tiles = MakeTiles(
+        op, std::max<int64_t>(tiles.empty() ? 1 : tiles[0].count * spans / op.threads, 1));
+  for (int32_t length : op.seq_lens.first(op.num_requests)) {
+    bytes_read += 4 * op.kv_heads * op.head_dim *
+                  (op.window > 0 ? std::min<int64_t>(length, op.window) : length);
+  }
+  bool splits = std::ssize(tiles) < 4 * op.threads && spans > std::ssize(tiles) && op.threads > 1;
   // A head that one task attends to is written by that task. The others are written beforehand.
-  std::vector<Task> writes, tasks;
-  for (int64_t request = 0; request < op.num_requests; ++request) {
-    int64_t queries = Sequence(op, request, 0).tokens * (op.heads / op.kv_heads);
-    for (int64_t head = 0; head < op.kv_heads; ++head) {
-      if (queries > kRows) writes.push_back({request, head, 0, 0, true});
-      for (int64_t first = 0; first < queries; first += kRows) {
-        tasks.push_back(
-            {request, head, first, std::min<int64_t>(kRows, queries - first), queries <= kRows});
-      }
-    }
+  auto is_alone = [&](const Queries& tile) {
+    return !splits && tile.count == tile.sequence.tokens * (op.heads / op.kv_heads);
+  };
+  if (!std::ranges::all_of(tiles, is_alone)) {
+    ParallelFor(op.threads, heads,
+                [&](int64_t i) { WriteKv(op, Sequence(op, i / op.kv_heads, i % op.kv_heads)); });
+    if (splits) return AttendBySpan(op, tiles);
+    return ParallelFor(op.threads, tiles.size(), [&](int64_t i) { tiles[i].AttendToAll(); });
   }
-  for (const auto* phase : {&writes, &tasks}) {
-    ParallelFor(op.threads, phase->size(), [&](int64_t i) {
-      const Task& task = (*phase)[i];
-      Sequence sequence(op, task.request, task.head);
-      if (task.writes) WriteKv(op, sequence);
-      if (task.count == 0) return;
-      WithConstant<kRows>(task.count,
-                          [&]<int kCount>() { Attend<kCount>(op, sequence, task.first_query); });
-    });
-  }
+  ParallelFor(op.threads, tiles.size(), [&](int64_t i) {
+    WriteKv(op, tiles[i].sequence);
+    tiles[i].AttendToAll();
+  });
 }
 
 }  // namespace hloserve

@@ -24,7 +24,9 @@ struct Reader {
   }
 };
 
+// Each reader names the one that is the quickest to read the same weights: its `Expanded`.
 struct F32Reader : Reader<kFloatGroup, 8> {
+  using Expanded = F32Reader;
   HLOSERVE_INLINE void Read(auto&& use) {
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) use(i, At<Floats>(2 * i), At<Floats>(2 * i + 1));
@@ -33,6 +35,7 @@ struct F32Reader : Reader<kFloatGroup, 8> {
 };
 
 struct F16Reader : Reader<kFloatGroup, 4> {
+  using Expanded = F32Reader;
   HLOSERVE_INLINE void Read(auto&& use) {
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) use(i, Widen(At<Halves>(2 * i)), Widen(At<Halves>(2 * i + 1)));
@@ -41,6 +44,7 @@ struct F16Reader : Reader<kFloatGroup, 4> {
 };
 
 struct Bf16Reader : Reader<kFloatGroup, 4> {
+  using Expanded = F32Reader;
   HLOSERVE_INLINE void Read(auto&& use) {
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) use(i, LowBf16(At<Words>(i)), HighBf16(At<Words>(i)));
@@ -58,6 +62,7 @@ struct Escape {
 };
 
 struct LosslessReader : Reader<kFloatGroup, 3> {
+  using Expanded = F32Reader;
   static constexpr int kEscapesAt = kVectorBytes + sizeof(int64_t);
   Bytes table;
   const Escape* escape;
@@ -90,28 +95,48 @@ struct LosslessReader : Reader<kFloatGroup, 3> {
   }
 };
 
-// A quantised group starts with a vector of bf16 scales, two a lane.
-struct Int8Reader : Reader<kQuantGroup, 33> {
-  HLOSERVE_INLINE void Read(auto&& use) {
-#pragma GCC unroll 4
-    for (int i = 0; i < 16; ++i) use(i, At<Bytes>(1 + 2 * i), At<Bytes>(2 + 2 * i));
-    data += kGroupBytes;
-  }
+// Which of a quantised group's inputs a byte of a part belongs to. A part takes one lane of four
+// vectors, so activations become bytes with no shuffle.
+constexpr int QuantInput(int part, int byte) {
+  return (part / kLanes * 4 + byte) * kLanes + part % kLanes;
+}
+
+// A quantised group starts with a vector of bf16 scales, two a lane. Its weights are integers from
+// -kLargest up to kLargest - 1, and `Read` gives them plus kOffset.
+template <int kLargestWeight, int kGroupVectors>
+struct QuantReader : Reader<kQuantGroup, kGroupVectors> {
+  static constexpr int kLargest = kLargestWeight, kOffset = kSignedWeights ? 0 : kLargest;
+  // With small weights a whole group is summed in 16 bits, which halves the multiplications.
+  static constexpr bool kSumsInShorts = !kHasDot4 && kLargest <= 32;
 };
 
-// Lloyd's algorithm on groups of 64 normal values, each scaled so that its largest is near -127.
-constexpr std::array<int8_t, 16> kInt4Levels = {-127, -97, -76, -59, -44, -31, -19, -8,
-                                                4,    15,  27,  39,  53,  68,  86,  109};
+template <int kLargest>
+struct ByteReader : QuantReader<kLargest, 33> {
+  using Expanded = ByteReader;
+  HLOSERVE_INLINE void Read(auto&& use) {
+#pragma GCC unroll 16
+    for (int i = 0; i < 16; ++i) {
+      use(i, this->template At<Bytes>(1 + 2 * i), this->template At<Bytes>(2 + 2 * i));
+    }
+    this->data += this->kGroupBytes;
+  }
+};
+using Int8Reader = ByteReader<128>;
 
-struct Int4Reader : Reader<kQuantGroup, 17> {
+// Lloyd's algorithm on groups of 64 normal values, each scaled so that its largest is near -32.
+constexpr std::array<int8_t, 16> kInt4Levels = {-32, -24, -19, -15, -11, -8, -5, -2,
+                                                1,   4,   7,   10,  13,  17, 22, 27};
+
+struct Int4Reader : QuantReader<32, 17> {
+  using Expanded = ByteReader<kLargest>;
   HLOSERVE_INLINE void Read(auto&& use) {
     static constexpr auto kTable = [] {
       std::array<uint8_t, kVectorBytes> table;
-      for (int i = 0; i < kVectorBytes; ++i) table[i] = kInt4Levels[i % 16] + kWeightOffset;
+      for (int i = 0; i < kVectorBytes; ++i) table[i] = kInt4Levels[i % 16] + kOffset;
       return table;
     }();
     Bytes table = Load<Bytes>(kTable.data());
-#pragma GCC unroll 4
+#pragma GCC unroll 16
     for (int i = 0; i < 16; ++i) {
       Bytes both = At<Bytes>(1 + i);
       use(i, Lookup(table, LowNibbles(both)), Lookup(table, HighNibbles(both)));
@@ -146,8 +171,11 @@ HLOSERVE_INLINE Floats HadamardOfLanes(Floats v) {
 HLOSERVE_INLINE void Hadamard(float* values) {
   constexpr int kCount = kQuantGroup / kLanes;
   Floats v[kCount];
+#pragma GCC unroll 16
   for (int i = 0; i < kCount; ++i) v[i] = HadamardOfLanes(Load(values + i * kLanes) * 0.125f);
+#pragma GCC unroll 4
   for (int step = 1; step < kCount; step *= 2) {
+#pragma GCC unroll 16
     for (int i = 0; i < kCount; ++i) {
       if (i & step) continue;
       Floats sum = v[i] + v[i + step];
@@ -155,7 +183,8 @@ HLOSERVE_INLINE void Hadamard(float* values) {
       v[i] = sum;
     }
   }
-  std::memcpy(values, v, sizeof v);
+#pragma GCC unroll 16
+  for (int i = 0; i < kCount; ++i) Store(v[i], values + i * kLanes);
 }
 
 }  // namespace hloserve

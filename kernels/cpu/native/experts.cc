@@ -8,6 +8,8 @@
 namespace hloserve {
 namespace {
 
+constexpr int kChoicesAtOnce = 256;  // or a few more; their results stay in cache
+
 struct Choice {
   int64_t expert, row;
   float weight;
@@ -29,31 +31,45 @@ void Route(const Experts& op, int64_t row, Choice* chosen) {
   for (int64_t i = 0; i < op.top_k; ++i) chosen[i] = {order[i], row, mass(i) / total};
 }
 
-void AddExpert(const Experts& op, std::span<const Choice> choices) {
+// Adds what some experts make of the rows that chose them. `choices` are in order of expert.
+void AddExperts(const Experts& op, std::span<const Choice> choices) {
   thread_local Scratch scratch;
-  int64_t rows = choices.size(), index = op.first + 2 * choices[0].expert;
-  const Matrix& gated = op.weights.matrix(index, op.width);
-  const Matrix& down = op.weights.matrix(index + 1, op.expert_width);
-  float* x = scratch.Get<float>(rows * (op.width + op.expert_width));
-  float* hidden = x + rows * op.width;
-  for (int64_t r = 0; r < rows; ++r)
-    std::copy_n(op.x + choices[r].row * op.width, op.width, x + r * op.width);
-  Run(Linear{.matrix = gated,
-             .x = x,
-             .out = hidden,
-             .rows = rows,
-             .width = op.expert_width,
-             .threads = op.threads,
-             .activation = Activation::kSilu});
-  Run(Linear{.matrix = down,
-             .x = hidden,
-             .out = x,
-             .rows = rows,
-             .width = op.width,
-             .threads = op.threads});
-  ParallelFor(ThreadsFor(op.threads, rows * op.width), rows, [&](int64_t r) {
-    float* out = op.out + choices[r].row * op.width;
-    for (int64_t i = 0; i < op.width; ++i) out[i] += choices[r].weight * x[r * op.width + i];
+  float* hidden = scratch.Get<float>(choices.size() * (op.expert_width + op.width));
+  float* results = hidden + choices.size() * op.expert_width;
+  std::vector<int64_t> rows;
+  for (const Choice& choice : choices) rows.push_back(choice.row);
+  std::vector<Linear> gated, down;
+  for (int64_t first = 0, count; first < std::ssize(choices); first += count) {
+    int64_t expert = choices[first].expert, index = op.first + 2 * expert;
+    count =
+        std::ranges::upper_bound(choices, expert, {}, &Choice::expert) - choices.begin() - first;
+    gated.push_back({.matrix = op.weights.matrix(index, op.width),
+                     .x = op.x,
+                     .out = hidden + first * op.expert_width,
+                     .rows = count,
+                     .width = op.expert_width,
+                     .x_rows = &rows[first],
+                     .activation = Activation::kSilu});
+    down.push_back({.matrix = op.weights.matrix(index + 1, op.expert_width),
+                    .x = gated.back().out,
+                    .out = results + first * op.width,
+                    .rows = count,
+                    .width = op.width});
+  }
+  Run(gated, op.threads);
+  Run(down, op.threads);
+  // By columns, so that a row adds up its experts in the order of their numbers.
+  int threads = ThreadsFor(op.threads, choices.size() * op.width);
+  int64_t columns = RoundUp(CeilDiv(op.width, threads), kCacheLine / sizeof(float));
+  ParallelFor(threads, CeilDiv(op.width, columns), [&](int64_t part) {
+    int64_t begin = part * columns, end = std::min(begin + columns, op.width);
+    for (size_t i = 0; i < choices.size(); ++i) {
+      float *out = op.out + choices[i].row * op.width, *result = results + i * op.width;
+      for (int64_t at = begin; at < end; at += kLanes) {
+        Floats term = choices[i].weight * LoadUpTo(result + at, end - at);
+        StoreUpTo(LoadUpTo(out + at, end - at) + term, out + at, end - at);
+      }
+    }
   });
 }
 
@@ -66,11 +82,11 @@ void Run(const Experts& op) {
     Route(op, row, &choices[row * op.top_k]);
     std::fill_n(op.out + row * op.width, op.width, 0.f);
   });
-  // A row adds up its experts in the order of their numbers, whatever the other rows chose.
   std::ranges::stable_sort(choices, {}, &Choice::expert);
   for (auto first = choices.begin(); first != choices.end();) {
-    auto last = std::ranges::upper_bound(choices, first->expert, {}, &Choice::expert);
-    AddExpert(op, {first, last});
+    int64_t expert = first[std::min<int64_t>(kChoicesAtOnce, choices.end() - first) - 1].expert;
+    auto last = std::ranges::upper_bound(choices, expert, {}, &Choice::expert);
+    AddExperts(op, {first, last});
     first = last;
   }
 }

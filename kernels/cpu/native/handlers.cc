@@ -19,19 +19,19 @@ void linear(const Call& call) {
   auto out = call.Rows(call.result(0));
   const Matrix& matrix = call.weights.matrix(call.integer("matrix"), x.width());
   ReadAhead(call.weights.start(call.integer("next")), call.weights.size(call.integer("next")));
-  Run(Linear{
+  Linear op = {
       .matrix = matrix,
       .x = x.data,
       .out = out.data,
       .rows = call.rows,
       .width = out.width(),
-      .threads = call.threads,
       .norm = call.weights.vector(call.integer("norm"), x.width()),
       .epsilon = call.number("epsilon"),
       .bias = call.weights.vector(call.integer("bias"), matrix.outputs),
       .activation = Activation(call.integer("activation")),
       .residual = call.num_operands() > 1 ? call.Rows(call.operand(1), out.width()).data : nullptr,
-  });
+  };
+  Run({&op, 1}, call.threads);
 }
 
 // (ids). An id out of range gives NaN, which fails only its own request. With `clamp`, it means

@@ -1,58 +1,56 @@
 #include "linear.h"
 
+#include <vector>
+
 #include "parallel.h"
+#include "profile.h"
 #include "system.h"
 #include "tiles.h"
 
 namespace hloserve {
 namespace {
 
-constexpr int kPrefetchDistance = 4096;  // bytes, in each stream
-constexpr int kExpandAbove = 32;         // rows; past this, decoding a panel once to f32 pays
+int kPrefetchDistance = 4096;  // bytes, in each stream
+int kBlockInputs = 1024;       // of a panel, expanded at once
+int kCachedInputBytes = 4 << 20;
+int kMaxPanels = 8;  // of one task, which share each block of activations that is larger than that
 
-// Rows, cut into tiles of nearly equal size.
+// Rows, cut into a first tile of a given size, if any, and then into tiles of nearly equal size.
 struct Tiling {
-  int64_t rows, count;
-  Tiling(int64_t rows, int most) : rows(rows), count(CeilDiv(rows, most)) {}
-  int64_t start(int64_t tile) const { return rows * tile / count; }
+  int64_t rows, lead, count;
+  Tiling(int64_t rows, int most, int lead = 0)
+      : rows(rows), lead(lead), count(CeilDiv(rows - lead, most) + (lead > 0)) {}
+  int64_t start(int64_t tile) const {
+    if (lead == 0 || tile == 0) return rows * tile / count;
+    return lead + (rows - lead) * (tile - 1) / (count - 1);
+  }
   int size(int64_t tile) const { return start(tile + 1) - start(tile); }
 };
 
-void Convert(float* values, FloatInputs& out) { std::memcpy(&out, values, sizeof out); }
-
-void Convert(float* values, QuantInputs& out) {
-  using Chars = int8_t __attribute__((vector_size(kLanes)));
-  Hadamard(values);
-  Floats peak = {}, total = {};
-  for (int i = 0; i < kQuantGroup; i += kLanes)
-    peak = Max(peak, Max(Load(values + i), -Load(values + i)));
-  out.scale = Largest(peak) / 127;  // the transform has spread any NaN to every value
-  float inverse = out.scale > 0 ? 1 / out.scale : 0;
-  for (int i = 0; i < kQuantGroup; i += kLanes) {
-    Ints levels = Round(Load(values + i) * inverse);
-    Store(__builtin_convertvector(levels, Chars), &out.quads[i / 4]);
-    total += __builtin_convertvector(levels, Floats);
-  }
-  out.start = Round(Splat(Sum(total)))[0] * uint32_t(-kWeightOffset);
-}
+// One matmul, as tasks of two kinds: a tile of activations to prepare, and panels to multiply.
+struct Work {
+  const Linear& op;
+  Tiling tiles;
+  void (*prepare)(const Work&, int64_t tile);
+  void (*multiply)(const Work&, int64_t task);
+  int64_t input_bytes, num_tasks, shares = 1;
+  void* inputs = nullptr;
+};
 
 template <class R>
-const Inputs<R>* PrepareInputs(const Linear& op, Tiling tiles) {
-  thread_local Scratch prepared;
+void Prepare(const Work& work, int64_t tile) {
+  thread_local Scratch scratch;
+  const Linear& op = work.op;
   int64_t inputs = op.matrix.inputs, depth = op.matrix.depth(), groups = depth / R::kGroup;
-  auto* all = prepared.Get<Inputs<R>>(op.rows * groups);
-  ParallelFor(ThreadsFor(op.threads, op.rows * depth), tiles.count, [&](int64_t tile) {
-    thread_local Scratch scratch;
-    float* row = scratch.Get<float>(depth);
-    int64_t first = tiles.start(tile), rows = tiles.size(tile);
-    for (int r = 0; r < rows; ++r) {
-      RmsNorm(op.x + (first + r) * inputs, op.norm, op.epsilon, inputs, row);
-      std::fill(row + inputs, row + depth, 0.f);  // for each row, since Convert turns it in place
-      Inputs<R>* out = all + first * groups + r;
-      for (int64_t g = 0; g < groups; ++g) Convert(row + g * R::kGroup, out[g * rows]);
-    }
-  });
-  return all;
+  int64_t first = work.tiles.start(tile), rows = work.tiles.size(tile);
+  float* row = scratch.Get<float>(depth);
+  for (int r = 0; r < rows; ++r) {
+    int64_t index = op.x_rows ? op.x_rows[first + r] : first + r;
+    RmsNorm(op.x + index * inputs, op.norm, op.epsilon, inputs, row);
+    std::fill(row + inputs, row + depth, 0.f);  // for each row, since Convert turns it in place
+    Inputs<R>* out = static_cast<Inputs<R>*>(work.inputs) + first * groups + r;
+    for (int64_t g = 0; g < groups; ++g) Convert<R>(row + g * R::kGroup, out[g * rows]);
+  }
 }
 
 void Finish(const Linear& op, int64_t panel, int64_t first_row, int rows, const Floats* sums) {
@@ -78,82 +76,143 @@ void Finish(const Linear& op, int64_t panel, int64_t first_row, int rows, const 
   }
 }
 
-// One tile of rows: each weight is used once, so the work is reading them.
+// One tile of rows: each weight is used once, so the work is reading them. A thread's share of the
+// panels is cut into runs of `steps`, and it walks the runs side by side.
 template <class R, int kRows>
-void MultiplyStreaming(const Linear& op) {
+void MultiplyStreaming(const Work& work, int64_t task) {
   constexpr int kStreams = StreamsFor<R>(kRows);
-  const Inputs<R>* x = PrepareInputs<R>(op, Tiling(kRows, kRows));
-  int64_t panels = op.matrix.num_panels(), groups = op.matrix.depth() / R::kGroup;
-  int64_t shares = std::min<int64_t>(op.threads, panels);
-  int64_t steps = CeilDiv(CeilDiv(panels, shares), kStreams);
-  Lookahead ahead = {.offset = kPrefetchDistance, .drift = 0, .bypasses_cache = CanBypassCache()};
-  // A thread's share of panels is cut into runs of `steps`, and it walks the runs side by side.
-  ParallelFor(shares, shares * steps, [&](int64_t task) {
-    int64_t share = task / steps, first = panels * share / shares + task % steps;
-    int streams = CeilDiv(panels * (share + 1) / shares - first, steps);
-    if (streams <= 0) return;
-    const uint8_t* starts[kStreams];
-    for (int s = 0; s < streams; ++s) starts[s] = op.matrix.panel(first + s * steps);
-    Floats sums[kStreams][kRows * 2];
-    WithConstant<kStreams>(streams, [&]<int kCount>() {
-      MultiplyTile<R, kRows, kCount>(starts, x, groups, ahead, sums[0]);
-    });
-    for (int s = 0; s < streams; ++s) Finish(op, first + s * steps, 0, kRows, sums[s]);
+  const Matrix& matrix = work.op.matrix;
+  int64_t panels = matrix.num_panels(), steps = work.num_tasks / work.shares, share = task / steps;
+  int64_t first = panels * share / work.shares + task % steps;
+  int streams = CeilDiv(panels * (share + 1) / work.shares - first, steps);
+  if (streams <= 0) return;
+  R readers[kStreams];
+  for (int s = 0; s < streams; ++s) readers[s].Open(matrix.panel(first + s * steps));
+  Floats sums[kStreams][kRows * 2] = {};
+  Streaming ahead = {kPrefetchDistance, CanBypassCache()};
+  WithConstant<kStreams>(streams, [&]<int kCount>() {
+    MultiplyTile<R, kRows, kCount>(readers, static_cast<const Inputs<R>*>(work.inputs),
+                                   matrix.depth() / R::kGroup, ahead, sums[0]);
   });
+  for (int s = 0; s < streams; ++s) Finish(work.op, first + s * steps, 0, kRows, sums[s]);
+}
+
+// Results lie far apart, so each row's are a miss that the arithmetic can hide.
+void PrefetchResults(const Linear& op, int64_t panel, int64_t first_row, int rows) {
+  int64_t width = op.activation == Activation::kNone ? kPanel : kLanes;
+  for (int64_t row = first_row; row < first_row + rows; ++row) {
+    for (int64_t at = panel * width; at < std::min((panel + 1) * width, op.width); at += 16) {
+      __builtin_prefetch(op.out + row * op.width + at, 1);
+      if (op.residual) __builtin_prefetch(op.residual + row * op.width + at);
+    }
+  }
 }
 
 template <class R>
-const uint8_t* Expand(const uint8_t* panel, int64_t depth) {
-  thread_local Scratch scratch;
-  Floats *start = scratch.Get<Floats>(2 * depth), *out = start;
-  R reader;
-  reader.Open(panel);
-  for (int64_t g = 0; g < depth / R::kGroup; ++g, out += 2 * R::kGroup) {
-    reader.Read(
-        [&](int i, Floats left, Floats right) { out[2 * i] = left, out[2 * i + 1] = right; });
+constexpr bool kExpands = !std::is_same_v<R, typename R::Expanded>;
+
+// Several tiles of rows: the first expands a block of a panel, which stays in cache for the others,
+// while the next block is fetched evenly behind them. A sum goes on from block to block.
+template <class R>
+void MultiplyCached(const Work& work, int64_t task) {
+  using Expanded = typename R::Expanded;
+  thread_local Scratch sums_memory, weights_memory;
+  const Linear& op = work.op;
+  int64_t panels = op.matrix.num_panels(), groups = op.matrix.depth() / R::kGroup;
+  int64_t first = panels * task / work.num_tasks;
+  int64_t count = panels * (task + 1) / work.num_tasks - first;
+  R readers[64];
+  for (int p = 0; p < count; ++p) readers[p].Open(op.matrix.panel(first + p));
+  Floats* all_sums = sums_memory.Get<Floats>(count * op.rows * 2);
+  auto* block = weights_memory.Get<uint8_t>(kBlockInputs / R::kGroup * Expanded::kGroupBytes);
+  Tiling tiles = work.tiles, blocks(groups, kBlockInputs / R::kGroup);
+  for (int64_t i = 0; i < blocks.count * count; ++i) {
+    int64_t p = i % count, from = blocks.start(i / count), size = blocks.size(i / count);
+    bool is_last = from + size == groups;
+    const uint8_t *weights = kExpands<R> ? block : readers[p].data,
+                  *next = readers[(p + 1) % count].data;
+    if (count == 1 || i + 1 == blocks.count * count) next = readers[p].data + size * R::kGroupBytes;
+    Trickle ahead = {reinterpret_cast<uintptr_t>(next), CeilDiv(R::kGroupBytes, tiles.count)};
+    for (int64_t tile = 0, start = 0, rows; tile < tiles.count; ++tile, start += rows) {
+      rows = tiles.start(tile + 1) - start;
+      Floats* sums = all_sums + (p * op.rows + start) * 2;
+      auto* x = static_cast<const Inputs<R>*>(work.inputs) + start * groups + from * rows;
+      if (from == 0) std::fill_n(sums, 2 * rows, Floats{});
+      if (is_last) PrefetchResults(op, first + p, start, rows);
+      if (kExpands<R> && tile == 0) {
+        MultiplyTile<R, kExpandingRows<R>, 1, kExpands<R>>(&readers[p], x, size, ahead, sums,
+                                                           block);
+      } else {
+        Expanded expanded;
+        expanded.Open(weights);
+        WithConstant<kTileRows<Expanded>>(rows, [&]<int kRows>() {
+          MultiplyTile<Expanded, kRows, 1>(&expanded, x, size, ahead, sums);
+        });
+      }
+      if (is_last) Finish(op, first + p, start, rows, sums);
+      ahead.next += size * ahead.bytes;
+    }
+    if (!kExpands<R>) readers[p].data += size * R::kGroupBytes;
   }
-  return reinterpret_cast<const uint8_t*>(start);
 }
 
-// Several tiles of rows: a panel stored for `Stored` stays in cache, as `R` reads it, while the
-// next one is fetched evenly behind the arithmetic.
-template <class Stored, class R>
-void MultiplyCached(const Linear& op) {
-  Tiling tiles(op.rows, kTileRows<R>);
-  const Inputs<R>* x = PrepareInputs<R>(op, tiles);
-  int64_t groups = op.matrix.depth() / R::kGroup;
-  int64_t fetched = CeilDiv(Stored::kGroupBytes, tiles.count);  // bytes, for each group of a tile
-  ParallelFor(op.threads, op.matrix.num_panels(), [&](int64_t panel) {
-    const uint8_t* start = op.matrix.panel(panel);
-    if constexpr (!std::is_same_v<Stored, R>) start = Expand<Stored>(start, op.matrix.depth());
-    intptr_t next = intptr_t(op.matrix.panel(panel + 1)) - intptr_t(start);
-    for (int64_t tile = 0; tile < tiles.count; ++tile) {
-      Lookahead ahead = {next + tile * groups * fetched, fetched - R::kGroupBytes};
-      Floats sums[kTileRows<R> * 2];
-      WithConstant<kTileRows<R>>(tiles.size(tile), [&]<int kRows>() {
-        MultiplyTile<R, kRows, 1>(&start, x + tiles.start(tile) * groups, groups, ahead, sums);
-      });
-      Finish(op, panel, tiles.start(tile), tiles.size(tile), sums);
-    }
+// `threads` is how many are likely to work on this matmul.
+template <class R>
+Work Plan(const Linear& op, int threads) {
+  using Expanded = typename R::Expanded;
+  int64_t panels = op.matrix.num_panels();
+  int64_t bytes = RoundUp(op.rows * op.matrix.depth() / R::kGroup * sizeof(Inputs<R>), kCacheLine);
+  if (op.rows > kTileRows<R>) {
+    int64_t most = bytes > kCachedInputBytes ? kMaxPanels : 1;
+    int64_t tasks = std::min(std::max<int64_t>(CeilDiv(panels, most), 8 * threads), panels);
+    Tiling tiles(op.rows, kTileRows<Expanded>, kExpands<R> ? kExpandingRows<R> : 0);
+    return {op, tiles, Prepare<Expanded>, MultiplyCached<R>, bytes, tasks};
+  }
+  Work work = {op, Tiling(op.rows, op.rows), Prepare<Expanded>, nullptr, bytes, 0};
+  work.shares = std::min<int64_t>(threads, panels);
+  WithConstant<kTileRows<R>>(op.rows, [&]<int kRows>() {
+    work.multiply = MultiplyStreaming<R, kRows>;
+    work.num_tasks = work.shares * CeilDiv(CeilDiv(panels, work.shares), StreamsFor<R>(kRows));
+  });
+  return work;
+}
+
+// Runs `count(work)` tasks of each work, all in one loop.
+void ForAll(int threads, std::span<const Work> works, auto count, auto run) {
+  thread_local std::vector<int64_t> storage;
+  std::vector<int64_t>& ends = storage;  // the other threads must see this one's
+  ends.assign(1, 0);
+  for (const Work& work : works) ends.push_back(ends.back() + count(work));
+  ParallelFor(threads, ends.back(), [&](int64_t task) {
+    int64_t index = std::ranges::upper_bound(ends, task) - ends.begin() - 1;
+    run(works[index], task - ends[index]);
   });
 }
 
 }  // namespace
 
-void Run(const Linear& op) {
-  Require(op.matrix.outputs == MatrixOutputs(op.activation, op.width),
-          "a packed weight's shape does not match its result");
-  if (op.rows == 0) return;
-  WithReader(op.matrix.codec, [&]<class R>() {
-    if (op.rows <= kTileRows<R>) {
-      return WithConstant<kTileRows<R>>(op.rows,
-                                        [&]<int kRows>() { MultiplyStreaming<R, kRows>(op); });
-    }
-    if constexpr (!R::kQuantized) {
-      if (op.rows > kExpandAbove) return MultiplyCached<R, F32Reader>(op);
-    }
-    MultiplyCached<R, R>(op);
-  });
+void Run(std::span<const Linear> ops, int threads) {
+  thread_local Scratch scratch;
+  std::vector<Work> works;
+  int64_t input_bytes = 0, num_inputs = 0;
+  for (const Linear& op : ops) {
+    Require(op.matrix.outputs == MatrixOutputs(op.activation, op.width),
+            "a packed weight's shape does not match its result");
+    if (op.rows == 0) continue;
+    WithReader(op.matrix.codec,
+               [&]<class R>() { works.push_back(Plan<R>(op, CeilDiv(threads, ops.size()))); });
+    input_bytes += works.back().input_bytes;
+    num_inputs += op.rows * op.matrix.depth();
+    bytes_read += op.matrix.offsets()[op.matrix.num_panels()];
+  }
+  uint8_t* inputs = scratch.Get<uint8_t>(input_bytes);
+  for (Work& work : works) work.inputs = std::exchange(inputs, inputs + work.input_bytes);
+  ForAll(
+      ThreadsFor(threads, num_inputs), works, [](const Work& work) { return work.tiles.count; },
+      [](const Work& work, int64_t tile) { work.prepare(work, tile); });
+  ForAll(
+      threads, works, [](const Work& work) { return work.num_tasks; },
+      [](const Work& work, int64_t task) { work.multiply(work, task); });
 }
 
 void ReadOutput(const Matrix& matrix, int64_t output, float* out) {
@@ -169,8 +228,8 @@ void ReadOutput(const Matrix& matrix, int64_t output, float* out) {
         float scale = (is_right ? HighBf16(scales) : LowBf16(scales))[lane];
         reader.Read([&](int i, Bytes left, Bytes right) {
           for (int j = 0; j < 4; ++j) {
-            values[4 * i + j] =
-                int8_t((is_right ? right : left)[4 * lane + j] - kWeightOffset) * scale;
+            values[QuantInput(i, j)] =
+                int8_t((is_right ? right : left)[4 * lane + j] - R::kOffset) * scale;
           }
         });
         Hadamard(values);

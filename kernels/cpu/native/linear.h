@@ -12,15 +12,16 @@ struct Linear {
   const Matrix& matrix;
   const float* x;
   float* out;
-  int64_t rows, width;  // of `out`
-  int threads;
+  int64_t rows, width;              // of `out`
+  const int64_t* x_rows = nullptr;  // which rows of x, if not the first ones
   const float* norm = nullptr;
   float epsilon = 0;
   const float* bias = nullptr;
   Activation activation = Activation::kNone;
   const float* residual = nullptr;
 };
-void Run(const Linear& op);
+// All in the same loops, so that threads wait for each other only twice.
+void Run(std::span<const Linear> ops, int threads);
 
 // Writes the weights of one output: an embedding, from the matrix that a tied head multiplies by.
 void ReadOutput(const Matrix& matrix, int64_t output, float* out);

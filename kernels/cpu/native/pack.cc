@@ -101,27 +101,30 @@ template <Codec kCodec>
 HLOSERVE_INLINE Rounded Nearest(Floats x) {
   if constexpr (kCodec == Codec::kInt8) {
     Ints level = Round(Min(Splat(127.f), Max(Splat(-127.f), x)));
-    return {(level + kWeightOffset) & 255, __builtin_convertvector(level, Floats)};
+    return {(level + Int8Reader::kOffset) & 255, __builtin_convertvector(level, Floats)};
   }
-  Rounded nearest = {Ints{}, Splat(kInt4Levels[0])};
+  static constexpr auto kTable = [] {
+    std::array<int8_t, kVectorBytes> table;
+    for (int i = 0; i < kVectorBytes; ++i) table[i] = kInt4Levels[i % 16];
+    return table;
+  }();
+  Ints code = {};
 #pragma GCC unroll 16
-  for (int i = 1; i < 16; ++i) {
-    auto above = x > (kInt4Levels[i - 1] + kInt4Levels[i]) / 2.f;
-    nearest = {above ? Ints{} + i : nearest.code, above ? Splat(kInt4Levels[i]) : nearest.level};
-  }
-  return nearest;
+  for (int i = 1; i < 16; ++i) code -= x > (kInt4Levels[i - 1] + kInt4Levels[i]) / 2.f;
+  Words level = (Words)Lookup(Load<Bytes>(kTable.data()), (Bytes)code) << 24;
+  return {code, __builtin_convertvector((Ints)level >> 24, Floats)};
 }
 
 Floats Inverse(Floats scale) { return scale == 0 ? Floats{} : 1.f / scale; }
 
-// The bf16 scale with the least squared error, among some that put the largest value near -127.
+// The bf16 scale with the least squared error, among some that put the largest value near the
+// lowest level.
 template <Codec kCodec>
 Floats BestScale(const Group& group) {
   Floats peak = {}, best = {}, least = Splat(INFINITY);
   for (Floats x : group) peak = x * x > peak * peak ? x : peak;
   for (int trial = -6; trial < 10; ++trial) {
-    float end =
-        -127.f - trial * (kCodec == Codec::kInt8 ? 0.4f : 3.5f) + (kCodec == Codec::kInt8) * 2;
+    float end = kCodec == Codec::kInt8 ? -125.f - trial * 0.4f : -32.f - trial * 0.875f;
     Floats scale = HighBf16((Words)(peak / end) + 0x8000), inverse = Inverse(scale), error = {};
     for (Floats x : group) {
       Floats difference = x - Nearest<kCodec>(x * inverse).level * scale;
@@ -147,10 +150,11 @@ void PackQuantized(const Source& source, int64_t depth, uint8_t* panel) {
         Hadamard(values);
         for (int i = 0; i < kQuantGroup; ++i) group[i][lane] = values[i];
       }
-      Floats scale = BestScale<kCodec>(group);
+      Floats scale = BestScale<kCodec>(group), inverse = Inverse(scale);
       packed[0] |= (Words)scale >> 16 * (1 - side);
       for (int i = 0; i < kQuantGroup; ++i) {
-        Words code = (Words)Nearest<kCodec>(group[i] * Inverse(scale)).code << i % 4 * 8;
+        Words code = (Words)Nearest<kCodec>(group[QuantInput(i / 4, i % 4)] * inverse).code
+                     << i % 4 * 8;
         if constexpr (kCodec == Codec::kInt8) packed[1 + i / 4 * 2 + side] |= code;
         if constexpr (kCodec == Codec::kInt4) packed[1 + i / 4] |= code << 4 * side;
       }

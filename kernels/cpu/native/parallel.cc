@@ -128,7 +128,13 @@ void RunParallel(int threads, int64_t count, void (*run)(const void*, int64_t),
   SetFloatMode(kFlushSubnormals);
   threads = std::min<int64_t>({threads, count, kMaxThreads});
   if (threads > 1) {
+    using Clock = std::chrono::steady_clock;
+    auto start = tally.is_on ? Clock::now() : Clock::time_point();
     pool.Run(threads, count, run, closure);
+    if (tally.is_on) {
+      tally.seconds += std::chrono::duration<double>(Clock::now() - start).count();
+      tally.most_tasks = std::max(tally.most_tasks, count);
+    }
   } else {
     for (int64_t i = 0; i < count; ++i) run(closure, i);
   }

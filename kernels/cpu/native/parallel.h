@@ -13,6 +13,14 @@ constexpr int kMaxThreads = 512;
 void RunParallel(int threads, int64_t count, void (*run)(const void*, int64_t),
                  const void* closure);
 
+// What the loops that a thread started have offered to other threads, while `is_on`.
+struct Tally {
+  bool is_on = false;
+  int64_t most_tasks = 0;  // of one loop
+  double seconds = 0;
+};
+inline thread_local Tally tally;
+
 // Calls `body(i)` for each i below `count`, and returns when all have ended. Thread t starts on the
 // t-th of `threads` equal runs of indices, in order, and then helps the others. `body` must not
 // throw. Subnormals are flushed on every thread, so which one runs an index never shows.

@@ -34,6 +34,7 @@ using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));  // whose sums may wrap
 using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -103,17 +104,15 @@ HLOSERVE_INLINE float Largest(Floats v) {
 //   Widen, Narrow           f16 to f32 and back, rounding to even
 //   Lookup(table, index)    bytes from a 16-entry table that is repeated across the vector
 //   ZipLow, ZipHigh         the bytes of a and b in turn, from each 16 bytes' first or last 8
-//   Dot4(sum, w, x)         sum plus four byte products a lane; w is stored plus kWeightOffset
+//   Dot4(sum, w, x)         sum plus four byte products a lane; x is signed, and w may not be
+// Without kHasDot4, two neighbouring products pass through 16 bits, and must fit there:
+//   Dot2(w, x), AddPairs    those sums, and each two of them as one of 32 bits
 #if defined(__AVX512F__)
 #define HLOSERVE_X86(name) _mm512_##name
 using Raw = __m512i;
-constexpr int kWeightOffset = 128;
 HLOSERVE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 HLOSERVE_INLINE Floats Widen(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h); }
 HLOSERVE_INLINE Halves Narrow(Floats v) { return (Halves)_mm512_maskz_cvtps_ph(0xffff, v, 0); }
-HLOSERVE_INLINE Ints Dot4(Ints sum, Bytes w, Ints x) {
-  return (Ints)_mm512_dpbusd_epi32((Raw)sum, (Raw)w, (Raw)x);
-}
 #elif defined(__AVX2__)
 #define HLOSERVE_X86(name) _mm256_##name
 using Raw = __m256i;
@@ -138,7 +137,6 @@ HLOSERVE_INLINE Halves Narrow(Floats v) {  // for NaN, and values in f16's range
   return __builtin_convertvector(v == v ? bits : 0x7e00, Halves);
 }
 #else
-constexpr int kWeightOffset = 0;
 HLOSERVE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 HLOSERVE_INLINE Floats Widen(Halves h) { return vcvt_f32_f16((float16x4_t)h); }
 HLOSERVE_INLINE Halves Narrow(Floats v) { return (Halves)vcvt_f16_f32(v); }
@@ -147,9 +145,16 @@ HLOSERVE_INLINE Words ZipLow(Bytes a, Bytes b) { return (Words)vzip1q_u8(a, b); 
 HLOSERVE_INLINE Words ZipHigh(Bytes a, Bytes b) { return (Words)vzip2q_u8(a, b); }
 HLOSERVE_INLINE Ints Dot4(Ints sum, Bytes w, Ints x) {
   int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
+#if defined(__ARM_FEATURE_DOTPROD)
+  return vdotq_s32(sum, a, b);
+#else
   return vpadalq_s16(sum,
                      vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+#endif
 }
+constexpr bool kHasDot4 = true, kSignedWeights = true;
+Shorts Dot2(Bytes w, Ints x);  // never called
+Ints AddPairs(Shorts sums);
 #endif
 
 #if defined(__x86_64__)
@@ -162,14 +167,25 @@ HLOSERVE_INLINE Words ZipLow(Bytes a, Bytes b) {
 HLOSERVE_INLINE Words ZipHigh(Bytes a, Bytes b) {
   return (Words)HLOSERVE_X86(unpackhi_epi8)((Raw)a, (Raw)b);
 }
-#if !defined(__AVX512F__)
-constexpr int kWeightOffset = 0;
-HLOSERVE_INLINE Ints Dot4(Ints sum, Bytes w, Ints x) {
-  // Moving w's sign to x keeps the 16-bit sums of pairs from saturating.
-  Raw size = HLOSERVE_X86(abs_epi8)((Raw)w), flipped = HLOSERVE_X86(sign_epi8)((Raw)x, (Raw)w);
-  Raw pairs = HLOSERVE_X86(maddubs_epi16)(size, flipped);
-  return sum + (Ints)HLOSERVE_X86(madd_epi16)(pairs, HLOSERVE_X86(set1_epi16)(1));
+constexpr bool kSignedWeights = false;
+HLOSERVE_INLINE Shorts Dot2(Bytes w, Ints x) {
+  return (Shorts)HLOSERVE_X86(maddubs_epi16)((Raw)w, (Raw)x);
 }
+HLOSERVE_INLINE Ints AddPairs(Shorts sums) {
+  return (Ints)HLOSERVE_X86(madd_epi16)((Raw)sums, HLOSERVE_X86(set1_epi16)(1));
+}
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool kHasDot4 = true;
+HLOSERVE_INLINE Ints Dot4(Ints sum, Bytes w, Ints x) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpbusd_epi32((Raw)sum, (Raw)w, (Raw)x);
+#else
+  return (Ints)_mm256_dpbusd_avx_epi32((Raw)sum, (Raw)w, (Raw)x);
+#endif
+}
+#else
+constexpr bool kHasDot4 = false;
+HLOSERVE_INLINE Ints Dot4(Ints sum, Bytes w, Ints x) { return sum + AddPairs(Dot2(w, x)); }
 #endif
 HLOSERVE_INLINE void Pause() { _mm_pause(); }
 HLOSERVE_INLINE uint64_t FloatMode() { return _mm_getcsr(); }
@@ -185,6 +201,18 @@ HLOSERVE_INLINE uint64_t FloatMode() {
 HLOSERVE_INLINE void SetFloatMode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
 constexpr uint64_t kFlushSubnormals = 1 << 24;
 #endif
+
+// Pins a running sum here, or the compiler would reorder a tile's work and spill its terms.
+template <class T>
+HLOSERVE_INLINE void Settle(T& value) {
+#if defined(__x86_64__)
+  asm("" : "+v"(value));
+#else
+  asm("" : "+w"(value));
+#endif
+}
+
+HLOSERVE_INLINE Floats Abs(Floats v) { return (Floats)((Words)v & 0x7fffffff); }
 
 // Two bf16 values share a 32-bit lane.
 HLOSERVE_INLINE Floats LowBf16(Words pair) { return (Floats)(pair << 16); }

@@ -3,6 +3,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#else
+#include <sys/auxv.h>
+#endif
+
 #include "export.h"
 #include "simd.h"
 
@@ -26,15 +32,17 @@ bool CanBypassCache() {
 #endif
 }
 
-// 0 for the baseline, 1 for AVX2 and 2 for AVX-512. Ask the baseline build, which runs anywhere.
-HLOSERVE_EXPORT int64_t hloserve_best_build() {
+// A bit for each of library.py's BUILDS that can run here. Ask the baseline, which runs anywhere.
+HLOSERVE_EXPORT int64_t hloserve_supported_builds() {
 #if defined(__x86_64__)
-  auto avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  auto avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                 __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-  return avx2 + (avx2 && avx512);
+  unsigned features = 0, unused;  // older compilers have no name for AVX-VNNI's bit
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  return 1 | avx2 << 1 | (avx2 && features & 1 << 4) << 2 | (avx2 && avx512) << 3;
 #else
-  return 0;
+  return 1 | bool(getauxval(AT_HWCAP) & HWCAP_ASIMDDP) << 4;
 #endif
 }
 

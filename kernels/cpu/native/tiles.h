@@ -1,110 +1,141 @@
 // The innermost loops of a matmul: a few rows of activations against a few panels, in registers.
 #pragma once
 
-#include "codecs.h"
+#include "inputs.h"
 
 namespace hloserve {
 
-// A tile of activations is stored group by group, and within a group row by row, in these forms.
-struct FloatInputs {
-  float values[kFloatGroup];
-};
-struct QuantInputs {
-  int32_t quads[kQuantGroup / 4];
-  float scale;
-  int32_t start;  // cancels kWeightOffset
-};
-template <class R>
-using Inputs = std::conditional_t<R::kQuantized, QuantInputs, FloatInputs>;
-
 // The most rows whose sums fit in registers beside what the reader needs.
 template <class R>
-constexpr int kTileRows = R::kQuantized                  ? kRegisters * 3 / 16
+constexpr int kTileRows = R::kQuantized                  ? 6
                           : std::is_same_v<R, F32Reader> ? kRegisters * 3 / 8
-                                                         : kRegisters / 4;
+                                                         : std::max(kRegisters / 4, 6);
+
+// Those of the tile that decodes a panel for the other tiles.
+template <class R>
+constexpr int kExpandingRows = R::kQuantized ? kTileRows<R> : kRegisters / 4;
 
 // With few rows the loop waits for memory, which serves several distant streams faster than one.
 constexpr int kMaxStreams = 2;
 template <class R>
 constexpr int StreamsFor(int rows) {
-  return std::clamp(kTileRows<R> / rows, 1, kMaxStreams);
+  return std::clamp(kRegisters / 4 / rows, 1, kMaxStreams);
 }
 
-// Each stream prefetches at `offset` from where it reads; the offset changes by `drift` a group.
-struct Lookahead {
-  intptr_t offset, drift;
-  bool bypasses_cache = false;  // so that weights read once do not evict Python and XLA
+// Prefetches for a tile that reads each weight once: every byte, at a distance from where it reads.
+struct Streaming {
+  intptr_t distance;
+  bool bypasses_cache;  // so that weights read once do not evict Python and XLA
+
+  template <class R>
+  HLOSERVE_INLINE void StartGroup() {}
 
   HLOSERVE_INLINE void Fetch(const uint8_t* data, int bytes) const {
 #pragma GCC unroll 8
     for (int at = 0; at < bytes; at += kCacheLine) {
-      auto* line = reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + offset + at);
+      auto* line = reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + distance + at);
       bypasses_cache ? __builtin_prefetch(line, 0, 0) : __builtin_prefetch(line, 0, 2);
     }
   }
 };
 
-template <class R, int kRows>
-HLOSERVE_INLINE void AddGroup(R& reader, const Inputs<R>* x, Lookahead ahead,
-                              Floats (&sums)[kRows][2]) {
-  if constexpr (R::kQuantized) {
-    Words scales = reader.template At<Words>(0);
-    Ints dots[kRows][2];
-    // A group is long, and prefetches in one burst would leave memory idle between bursts.
-    constexpr int kPartBytes = (R::kGroupBytes - kVectorBytes) / (R::kGroup / 4);
-    ahead.Fetch(reader.data, kVectorBytes);
-#pragma GCC unroll 16
-    for (int r = 0; r < kRows; ++r) dots[r][0] = dots[r][1] = Ints{} + x[r].start;
-    reader.Read([&](int i, Bytes left, Bytes right) __attribute__((always_inline)) {
-      ahead.Fetch(reader.data + kVectorBytes + i * kPartBytes, kPartBytes);
-#pragma GCC unroll 16
-      for (int r = 0; r < kRows; ++r) {
-        dots[r][0] = Dot4(dots[r][0], left, Ints{} + x[r].quads[i]);
-        dots[r][1] = Dot4(dots[r][1], right, Ints{} + x[r].quads[i]);
-      }
-    });
-#pragma GCC unroll 16
-    for (int r = 0; r < kRows; ++r) {
-      Floats left = __builtin_convertvector(dots[r][0], Floats);
-      Floats right = __builtin_convertvector(dots[r][1], Floats);
-      sums[r][0] = Fma(left, LowBf16(scales) * x[r].scale, sums[r][0]);
-      sums[r][1] = Fma(right, HighBf16(scales) * x[r].scale, sums[r][1]);
+// Prefetches for a tile whose weights are in cache: its share of those that will be used next.
+struct Trickle {
+  uintptr_t next;
+  int64_t bytes;  // for each group
+
+  template <class R>
+  HLOSERVE_INLINE void StartGroup() {
+    for (int at = 0; at < (R::kQuantized ? bytes : 2 * kVectorBytes); at += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next + at), 0, 2);
     }
-  } else {
-    // The widest tiles run on a panel that is already in cache, and only trickle the next one in.
-    ahead.Fetch(reader.data, kRows > kRegisters / 4 ? 1 : R::kGroupBytes);
-    reader.Read([&](int i, Floats left, Floats right) __attribute__((always_inline)) {
+    next += bytes;
+  }
+
+  HLOSERVE_INLINE void Fetch(const uint8_t*, int) const {}
+};
+
+template <class R, int kRows>
+HLOSERVE_INLINE void AddGroup(R& reader, const QuantInputs* x, const auto& ahead, auto copy,
+                              Floats (&sums)[kRows][2]) {
+  using Dots = std::conditional_t<R::kSumsInShorts, Shorts, Ints>;
+  const uint8_t* start = reader.data;
+  Dots dots[kRows][2];
 #pragma GCC unroll 16
-      for (int r = 0; r < kRows; ++r) {
-        sums[r][0] = Fma(Splat(x[r].values[i]), left, sums[r][0]);
-        sums[r][1] = Fma(Splat(x[r].values[i]), right, sums[r][1]);
+  for (int r = 0; r < kRows; ++r) dots[r][0] = dots[r][1] = (Dots)(Ints{} + x[r].start);
+  // A group is long, and prefetches in one burst would leave memory idle between bursts.
+  constexpr int kPartBytes = (R::kGroupBytes - kVectorBytes) / (R::kGroup / 4);
+  ahead.Fetch(start, kVectorBytes);
+  reader.Read([&](int i, Bytes left, Bytes right) __attribute__((always_inline)) {
+    if (i * kPartBytes % kCacheLine == 0)
+      ahead.Fetch(start + kVectorBytes + i * kPartBytes, kPartBytes);
+    copy(1 + 2 * i, left), copy(2 + 2 * i, right);
+#pragma GCC unroll 32
+    for (int j = 0; j < 2 * kRows; ++j) {
+      Dots& dot = dots[j / 2][j % 2];
+      Ints quad = Ints{} + x[j / 2].quads[i];
+      if constexpr (R::kSumsInShorts) {
+        dot += Dot2(j % 2 ? right : left, quad);
+      } else {
+        dot = Dot4(dot, j % 2 ? right : left, quad);
       }
-    });
+      Settle(dot);
+    }
+  });
+  Words scales = Load<Words>(start);
+  copy(0, scales);
+#pragma GCC unroll 32
+  for (int j = 0; j < 2 * kRows; ++j) {
+    Ints dot = R::kSumsInShorts ? AddPairs((Shorts)dots[j / 2][j % 2]) : (Ints)dots[j / 2][j % 2];
+    Floats scale = (j % 2 ? HighBf16(scales) : LowBf16(scales)) * x[j / 2].scale;
+    sums[j / 2][j % 2] = Fma(__builtin_convertvector(dot, Floats), scale, sums[j / 2][j % 2]);
   }
 }
 
-// Writes sums[stream][row][2] for the given panels.
-template <class R, int kRows, int kStreams>
-__attribute__((noinline)) void MultiplyTile(const uint8_t* const* panels, const Inputs<R>* x,
-                                            int64_t groups, Lookahead ahead, Floats* out) {
-  R readers[kStreams];
-  Floats sums[kStreams][kRows][2];
+template <class R, int kRows>
+HLOSERVE_INLINE void AddGroup(R& reader, const FloatInputs* x, const auto& ahead, auto copy,
+                              Floats (&sums)[kRows][2]) {
+  ahead.Fetch(reader.data, R::kGroupBytes);
+  reader.Read([&](int i, Floats left, Floats right) __attribute__((always_inline)) {
+    copy(2 * i, left), copy(2 * i + 1, right);
 #pragma GCC unroll 16
-  for (int s = 0; s < kStreams; ++s) {
-    readers[s].Open(panels[s]);
-#pragma GCC unroll 16
-    for (int r = 0; r < kRows; ++r) sums[s][r][0] = sums[s][r][1] = Floats{};
-  }
-  for (int64_t g = 0; g < groups; ++g, x += kRows, ahead.offset += ahead.drift) {
-#pragma GCC unroll 16
-    for (int s = 0; s < kStreams; ++s) {
-      AddGroup<R, kRows>(readers[s], x, ahead, sums[s]);
+    for (int r = 0; r < kRows; ++r) {
+      sums[r][0] = Fma(Splat(x[r].values[i]), left, sums[r][0]);
+      sums[r][1] = Fma(Splat(x[r].values[i]), right, sums[r][1]);
+      Settle(sums[r][0]), Settle(sums[r][1]);
     }
-  }
+  });
+}
+
+// Adds the next groups of each stream's panel to totals[stream][row][2]. With kExpands, it also
+// writes the weights that it decodes, as `R::Expanded` reads them.
+template <class R, int kRows, int kStreams, bool kExpands = false, class Ahead>
+__attribute__((noinline)) void MultiplyTile(R* starts, const Inputs<R>* x, int64_t groups,
+                                            Ahead ahead, Floats* totals,
+                                            uint8_t* expanded = nullptr) {
+  R readers[kStreams];
+  Floats held[kStreams][kRows][2];
+  // Integer products need the registers, and touch the sums only once a group.
+  auto* sums = R::kQuantized ? reinterpret_cast<Floats(*)[kRows][2]>(totals) : held;
 #pragma GCC unroll 64
-  for (int i = 0; i < kStreams * kRows; ++i) {
-    out[2 * i] = sums[i / kRows][i % kRows][0];
-    out[2 * i + 1] = sums[i / kRows][i % kRows][1];
+  for (int i = 0; i < kStreams * kRows * 2 && !R::kQuantized; ++i) {
+    held[i / 2 / kRows][i / 2 % kRows][i % 2] = totals[i];
+  }
+#pragma GCC unroll 4
+  for (int s = 0; s < kStreams; ++s) readers[s] = starts[s];
+  for (int64_t g = 0; g < groups; ++g, x += kRows) {
+    ahead.template StartGroup<R>();
+    auto copy = [&](int index, auto vector) __attribute__((always_inline)) {
+      if (kExpands) Store(vector, expanded + g * R::Expanded::kGroupBytes + index * kVectorBytes);
+    };
+#pragma GCC unroll 4
+    for (int s = 0; s < kStreams; ++s) AddGroup<R, kRows>(readers[s], x, ahead, copy, sums[s]);
+  }
+#pragma GCC unroll 4
+  for (int s = 0; s < kStreams; ++s) starts[s] = readers[s];
+#pragma GCC unroll 64
+  for (int i = 0; i < kStreams * kRows * 2 && !R::kQuantized; ++i) {
+    totals[i] = held[i / 2 / kRows][i / 2 % kRows][i % 2];
   }
 }
 

@@ -22,10 +22,11 @@ def test_attention_matches_its_reference_in_any_batch(build, shape):
     check_attention(shape, lambda case: kernel_for(case, build), tolerance=2e-5)
 
 
-def test_thread_count_changes_no_bit(build):
-    case = Case.make(*SHAPES[1])
-    alone, shared = (case.run(kernel_for(case, build, threads), seed=1) for threads in (1, 5))
-    np.testing.assert_array_equal(alone, shared)
+@pytest.mark.parametrize("shape", [SHAPES[1], SHAPES[4]], ids=str)
+def test_thread_count_changes_no_bit(build, shape):
+    case = Case.make(*shape)
+    alone, *shared = (case.run(kernel_for(case, build, n), seed=1) for n in (1, 5, 32))
+    np.testing.assert_array_equal(shared, [alone, alone])
 
 
 def test_kv_saturates_instead_of_overflowing(build):

@@ -26,7 +26,8 @@ def fused(tiny_bundle):
 
 
 def test_both_residual_additions_of_each_layer_move_into_a_matmul(tiny_bundle, fused):
-    plain, folded = count_ops(rewritten(tiny_bundle, "fold_residuals")), count_ops(fused)
+    plain = count_ops(rewritten(tiny_bundle, "fold_residuals", "compile_rows"))
+    folded = count_ops(fused)
     assert (plain["stablehlo.add"], folded["stablehlo.add"]) == (4, 0)
     assert plain["stablehlo.custom_call"] == folded["stablehlo.custom_call"]
 

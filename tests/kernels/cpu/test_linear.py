@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from hloserve.hlo_tools.ops import Mark, Op
+from hloserve.kernels.cpu.library import load_library
 from tests.kernels.harness import Kernel, reference_of
 
 BF16 = ml_dtypes.bfloat16
@@ -41,6 +42,35 @@ def test_linear_is_right_and_a_row_has_the_same_bits_in_any_batch(build, form):
     for rows, threads in [(1, 3), (2, 1), (int(random.integers(3, 9)), 2), (17, 5)]:
         kernel = Kernel(LINEAR, [x[-rows:], weight, bias], build, threads, **options)
         np.testing.assert_array_equal(kernel(x[-rows:]), whole[-rows:])
+
+
+@pytest.mark.parametrize("form", ["f32", "lossless", "int8", "int4"])
+def test_a_matmul_that_is_cut_into_blocks_keeps_each_rows_bits(build, form):
+    dtype, options, tolerance = FORMS[form]
+    random = np.random.default_rng(7)
+    x, weight = normal(random, (250, 4300)), normal(random, (290, 4300), dtype)
+    whole = Kernel(LINEAR, [x, weight], build, threads=1, **options)(x)
+    assert relative_error(whole[:9], x[:9].astype(float) @ weight.astype(float).T) < 2 * tolerance
+    few = Kernel(LINEAR, [x[::83], weight], build, **options)(x[::83])
+    np.testing.assert_array_equal(few, whole[::83])
+
+
+@pytest.mark.parametrize("form", ["int8", "int4"])
+def test_the_largest_integer_products_do_not_overflow(build, form):
+    # The transform turns a single input into 64 of equal size, in the weights and in the rows.
+    x, weight = np.eye(64, dtype=np.float32), np.eye(64, dtype=np.float16)
+    x, weight = np.concatenate([x, -x]), np.concatenate([weight, -weight])
+    actual = Kernel(LINEAR, [x, weight], build, quantization=form)(x)
+    np.testing.assert_allclose(actual, x @ weight.T, atol=0.1)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_a_nan_in_a_row_spoils_that_row_and_no_other(build, quantization):
+    random = np.random.default_rng(8)
+    x, weight = normal(random, (3, 130)), normal(random, (5, 130), BF16)
+    x[1, 70] = np.nan
+    actual = Kernel(LINEAR, [x, weight], build, quantization=quantization)(x)
+    np.testing.assert_array_equal(np.isnan(actual), [[False] * 5, [True] * 5, [False] * 5])
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (3, 64), (32, 3), (17, 65)])
@@ -102,7 +132,7 @@ def test_an_outlying_activation_costs_int8_little(build):
 def test_experts_match_their_reference_and_read_only_the_chosen(build, normalize):
     random = np.random.default_rng(6)
     mark = Mark(Op.EXPERTS, attributes={"top_k": 3, "normalize": normalize})
-    x, logits = normal(random, (37, 50)), normal(random, (37, 7))
+    x, logits = normal(random, (137, 50)), normal(random, (137, 7))
     logits[0], logits[:, 6] = 0, -9  # a tie, and an expert that nobody picks
     weights = [normal(random, shape, BF16) / 4 for shape in [(7, 27, 50), (7, 27, 50), (7, 50, 27)]]
     weights = [weight.astype(BF16) for weight in weights]
@@ -113,3 +143,12 @@ def test_experts_match_their_reference_and_read_only_the_chosen(build, normalize
     np.testing.assert_allclose(whole, expected, atol=1e-4, equal_nan=False)
     alone = Kernel(mark, [x[5:6], logits[5:6], *weights], build, threads=1)(x[5:6], logits[5:6])
     np.testing.assert_array_equal(alone, whole[5:6])
+
+
+def test_only_the_chosen_experts_count_as_read(build):
+    random, library = np.random.default_rng(9), load_library(build)
+    mark = Mark(Op.EXPERTS, attributes={"top_k": 2, "normalize": True})
+    operands = [normal(random, shape) for shape in [(1, 64), (1, 16), *[(16, 64, 64)] * 3]]
+    kernel, before = Kernel(mark, operands, build), library.call("bytes_read")
+    kernel(*operands)
+    assert library.call("bytes_read") - before == pytest.approx(kernel.packed_bytes / 8, rel=0.01)
