@@ -90,7 +90,12 @@ ENGINE = Group(
         _text("kv_cache_dir", "DIR", "Keep KV blocks in this folder across restarts."),
         _number("kv_cache_dir_gib", "The size cap of that folder."),
         _number("kv_host_gib", "Host memory for blocks that an accelerator evicts."),
-        _text("speculative", "ngram", "Draft tokens by looking them up in the prompt."),
+        _text(
+            "speculative",
+            "auto|off|self|ngram",
+            "Draft tokens with a 4-bit copy of the model, from the prompt, or with whichever pays. "
+            "No output changes. Default: auto, but off in bench.",
+        ),
         _text("draft_model", "M", "Draft tokens with a smaller model of the same tokenizer."),
         _integer("num_speculative_tokens", "The longest draft."),
     ),
@@ -146,8 +151,9 @@ EXPORT = (MODEL, _text("output", "DIR", "The folder to write the bundle to."), B
 INSPECT = (JSON, _text("dump", "DIR", "Write the program after each pass to this folder."))
 BENCH = (
     MODEL,
-    _integer("prompt_tokens", "Random tokens in each prompt.", 512, lower_bound=1),
-    _integer("concurrency", "Requests, all sent at once.", 1, lower_bound=1, upper_bound=4096),
+    _integer("prompt_tokens", "Random tokens in each prompt. Default: 512.", lower_bound=1),
+    _text("input", "FILE", "Real prompts in place of random ones, as for `generate --input`."),
+    _integer("concurrency", "Requests that are sent at once.", 1, lower_bound=1, upper_bound=4096),
     _switch("profile", "Also show the time by kernel, from a second run."),
     JSON,
 )

@@ -1,18 +1,15 @@
 """`hloserve generate`."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 
 from absl import flags
 
 from hloserve.cli.flags import SAMPLING
-from hloserve.cli.loading import load_llm
+from hloserve.cli.loading import framing, load_llm
 from hloserve.cli.terminal import show_reply
 from hloserve.common.errors import HloserveError
 from hloserve.runtime.requests.sampling_params import SamplingParams
-from hloserve.serving.llm import LLM
-from hloserve.serving.prompt.prompts import Chat, Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +28,7 @@ def run(values: flags.FlagValues) -> int:
     params = SamplingParams(**SAMPLING.given(values))
     if values.input is None:
         with load_llm(values, chat_template=values.chat_template) as llm:
-            show_reply(llm.stream(_framing(llm, values)(values.prompt), params))
+            show_reply(llm.stream(framing(llm, values.raw, values.system)(values.prompt), params))
         return 0
     return _run_batch(values)
 
@@ -53,16 +50,7 @@ def _run_batch(values: flags.FlagValues) -> int:
                 logger.info("Keeping the %d results in %s", output.num_kept, path)
             with load_llm(values, chat_template=values.chat_template) as llm:
                 output.begin()
-                job = BatchJob(llm, SAMPLING.given(values), _framing(llm, values), output)
+                job = BatchJob(
+                    llm, SAMPLING.given(values), framing(llm, values.raw, values.system), output
+                )
                 return 1 if job.run(lines) else 0
-
-
-def _framing(llm: LLM, values: flags.FlagValues) -> Callable[[str], Prompt]:
-    """How a plain text becomes a prompt."""
-    if values.raw:
-        return str
-    if not llm.jobs.model.templates and not values.system:
-        logger.info("The model has no chat template, so it continues the prompt as it is")
-        return str
-    system = [{"role": "system", "content": values.system}] if values.system else []
-    return lambda text: Chat([*system, {"role": "user", "content": text}])

@@ -1,12 +1,28 @@
 """Starts the model that the flags describe."""
 
+import logging
+from collections.abc import Callable
 from typing import Any
 
 from absl import flags
 
 from hloserve.cli.flags import ENGINE, SESSION
 from hloserve.serving.llm import LLM
+from hloserve.serving.prompt.prompts import Chat, Prompt
+
+logger = logging.getLogger(__name__)
 
 
 def load_llm(values: flags.FlagValues, **more: Any) -> LLM:
     return LLM(values.model, **SESSION.given(values) | ENGINE.given(values) | more)
+
+
+def framing(llm: LLM, raw: bool = False, system: str | None = None) -> Callable[[str], Prompt]:
+    """How a plain text becomes a prompt."""
+    if raw:
+        return str
+    if not llm.jobs.model.templates and not system:
+        logger.info("The model has no chat template, so it continues the prompt as it is")
+        return str
+    opening = [{"role": "system", "content": system}] if system else []
+    return lambda text: Chat([*opening, {"role": "user", "content": text}])

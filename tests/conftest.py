@@ -39,3 +39,15 @@ def tiny_bundle(tiny_checkpoint, cache_dir):
 def smol_bundle(cache_dir):
     """The real SmolLM2-135M-Instruct. It downloads, so tests that use it are marked slow."""
     return resolve_bundle(SMOL)
+
+
+@pytest.fixture
+def eager_drafts(monkeypatch):
+    """Drafting follows measured times, and never pays for a tiny model. Here it always does."""
+    from hloserve.runtime.speculation import speculator
+
+    monkeypatch.setattr(speculator, "FIRST_ALLOWANCE", 1e9)
+    monkeypatch.setattr(speculator, "MAX_ALLOWANCE", 1e9)
+    monkeypatch.setattr(
+        speculator.Speculator, "_gain", lambda self, expected, _: 1e9 * (expected - 0.1)
+    )

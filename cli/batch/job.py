@@ -71,17 +71,20 @@ class BatchJob:
         return record
 
     async def _generate(self, body: GenerationRequest) -> dict[str, Any]:
-        prompt, *others = body.prompts()
-        if others or body.echo or body.add_special_tokens is not None:
-            raise HloserveError("a line takes one prompt, without echo or add_special_tokens")
-        if isinstance(prompt, str) and prompt:
-            prompt = self._frame(prompt)
+        prompt = only_prompt(body, self._frame)
         params = body.sampling_params()
         (result,) = await self._llm.generate_async(
             [prompt], params, cache_salt=body.cache_salt, priority=body.priority
         )
         record = _choice(result) | {"prompt_tokens": len(result.prompt_token_ids)}
         return record | {"choices": list(map(_choice, result.choices))} if params.n > 1 else record
+
+
+def only_prompt(body: GenerationRequest, frame: Callable[[str], Prompt]) -> Prompt:
+    prompt, *others = body.prompts()
+    if others or body.echo or body.add_special_tokens is not None:
+        raise HloserveError("a line takes one prompt, without echo or add_special_tokens")
+    return frame(prompt) if isinstance(prompt, str) and prompt else prompt
 
 
 def _choice(choice: Choice) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hloserve.runtime.decoding.state import ChoiceGroup, ChoiceState
 from hloserve.runtime.decoding.work import Work, decode
+from hloserve.runtime.engine.drafting import Drafting
 from hloserve.runtime.engine.host_share import HostShare
 from hloserve.runtime.engine.kv_mover import KVMover
 from hloserve.runtime.engine.options import EngineOptions
@@ -18,7 +19,6 @@ from hloserve.runtime.scheduling.block_pool import BlockPool
 from hloserve.runtime.scheduling.budget import StepLimits
 from hloserve.runtime.scheduling.scheduler import Scheduler
 from hloserve.runtime.scheduling.sequence import Plan, TokenSequence
-from hloserve.runtime.speculation.speculator import Speculator
 
 if TYPE_CHECKING:
     from hloserve.runtime.execution.session import Session
@@ -32,11 +32,11 @@ class EngineCore:
         session: "Session",
         options: EngineOptions,
         sampler: Sampler,
-        speculator: Speculator | None,
+        drafting: Drafting | None,
         post: Callable[[Callable[[], None]], None],  # runs a call on this thread, between steps
     ) -> None:
         config = session.config
-        self._session, self._sampler, self._speculator = session, sampler, speculator
+        self._session, self._sampler, self._drafting = session, sampler, drafting
         self.counts: Counter[str] = Counter()  # keyed by the fields of `EngineStats`
         self.num_finished = 0  # choices
         self.pool = BlockPool(config.num_blocks, options.enable_prefix_caching)
@@ -88,27 +88,22 @@ class EngineCore:
         self.counts["preemptions"] += plan.num_preempted
         works = self._assign(plan)
         self.mover.save_evicted()
+        if self._drafting:
+            self._drafting.add(works, plan, self.scheduler, self.mover.save_evicted)
         return works, plan.num_preempted
 
     def _run(self, works: list[Work]) -> None:
-        start_s = time.perf_counter()
         rows = [work.to_batch_row() for work in works]
         decode(works, self._session.run(rows), self._sampler)
-        num_tokens = self._count(rows)
-        # Only reading logits waits for an accelerator.
-        if self._speculator and any(row.num_logits for row in rows):
-            self._speculator.step_cost.observe(num_tokens, time.perf_counter() - start_s)
+        self._count(rows)
+        if self._drafting:
+            self._drafting.observe(works)
 
-    def _count(self, rows: list[BatchRow]) -> int:
-        num_tokens = sum(len(row.token_ids) for row in rows)
+    def _count(self, rows: list[BatchRow]) -> None:
         self.counts["steps"] += 1
-        self.counts["computed_tokens"] += num_tokens
-        return num_tokens
+        self.counts["computed_tokens"] += sum(len(row.token_ids) for row in rows)
 
     def _assign(self, plan: Plan) -> list[Work]:
-        drafts = self._speculator.draft(plan, self._choices) if self._speculator else {}
-        if drafts:
-            plan = self.scheduler.add_drafts(plan, {key: len(drafts[key]) for key in drafts})
         works = []
         for chunk in plan.chunks:
             choice = self._choices[chunk.sequence]
@@ -117,13 +112,12 @@ class EngineCore:
                 choice.group.cached_tokens = chunk.start
                 self.counts["prompt_tokens"] += choice.group.num_prompt_tokens
                 self.counts["cached_tokens"] += chunk.start
-            works.append(Work(choice, chunk, drafts.get(chunk.sequence, ())[: chunk.num_drafts]))
+            works.append(Work(choice, chunk))
         return works
 
     def _commit(self, work: Work) -> None:
         self.scheduler.commit(work.chunk, work.num_accepted)
-        if self._speculator and work.draft:
-            self._speculator.observe(work.choice, len(work.draft), work.num_accepted)
+        if work.draft:
             self.counts["draft_tokens"] += len(work.draft)
             self.counts["accepted_draft_tokens"] += work.num_accepted
 
@@ -172,8 +166,8 @@ class EngineCore:
         else:
             self.mover.save(choice.sequence)
         self.scheduler.remove(choice.sequence)
-        if self._speculator:
-            self._speculator.forget(choice)
+        if self._drafting:
+            self._drafting.forget(choice)
         return lease
 
     def _start_load(self, sequence: TokenSequence) -> bool:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Self
 from hloserve.runtime.decoding.bad_words import BadWords
 from hloserve.runtime.decoding.state import ChoiceGroup
 from hloserve.runtime.engine.core import EngineCore
+from hloserve.runtime.engine.drafting import make_drafting
 from hloserve.runtime.engine.options import EngineOptions
 from hloserve.runtime.engine.overlap import OverlappedCore
 from hloserve.runtime.requests.outputs import EngineStats, Output, join_outputs
@@ -20,8 +21,6 @@ from hloserve.runtime.requests.request import Request, check_request
 from hloserve.runtime.sampling.device_sampler import DeviceSampler, default_sampler
 from hloserve.runtime.sampling.sampler import Sampler
 from hloserve.runtime.scheduling.prefix_cache import root_hash
-from hloserve.runtime.speculation.prompt_lookup import PromptLookup
-from hloserve.runtime.speculation.speculator import Speculator
 
 if TYPE_CHECKING:
     from hloserve.runtime.execution.session import Session
@@ -54,12 +53,12 @@ class Engine:
         self._stopped = False
         self._num_submitted = 0  # choices
         sampler = sampler or default_sampler(session)
-        self._speculator = _make_speculator(session, self.options)
+        self._drafting = make_drafting(session, self.options, isinstance(sampler, DeviceSampler))
         core = EngineCore
-        if isinstance(sampler, DeviceSampler) and not self._speculator:  # drafts need every token
+        if isinstance(sampler, DeviceSampler) and not self._drafting:  # drafts need every token
             session.compile_feeding()
             core = OverlappedCore
-        self._core = core(session, self.options, sampler, self._speculator, self._inbox.put)
+        self._core = core(session, self.options, sampler, self._drafting, self._inbox.put)
         self._thread = threading.Thread(target=self._run, name="hloserve-engine", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # the interpreter must not exit in the middle of a step
@@ -116,6 +115,11 @@ class Engine:
                 handle.abort()
             raise
         return [[join_outputs(outputs) for outputs in choices] for choices in parts]
+
+    def wait_for_drafts(self) -> None:
+        """Returns once drafting has all that it will get. The engine must be idle for that."""
+        if self._drafting:
+            self._drafting.wait()
 
     def stats(self) -> EngineStats:
         core, transfers = self._core, self._kv_cache.stats()
@@ -181,20 +185,9 @@ class Engine:
         finally:
             self._core.abandon("error" if error else "abort", error)
             self._core.mover.close()
-            if self._speculator:
-                self._speculator.close()
+            if self._drafting:
+                self._drafting.close()
 
     def _read_inbox(self) -> None:
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
-
-
-def _make_speculator(session: "Session", options: EngineOptions) -> Speculator | None:
-    if options.draft_model is not None:
-        from hloserve.runtime.speculation.draft_model import DraftModel
-
-        drafter = DraftModel(options.draft_model, session)
-        return Speculator(drafter, options.num_speculative_tokens, session.platform)
-    if options.speculative:
-        return Speculator(PromptLookup(), options.num_speculative_tokens, session.platform)
-    return None

@@ -9,13 +9,14 @@ from hloserve.common.errors import HloserveError
 SECRET_VARIABLE = "HLOSERVE_KV_SECRET"
 MIN_SECRET_LENGTH = 16
 MAX_SPECULATIVE_TOKENS = 32
+SPECULATIVE = ("auto", "off", "self", "ngram")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     enable_prefix_caching: bool = True
 
-    speculative: str | None = None  # "ngram" drafts by prompt lookup
+    speculative: str | None = "auto"  # or "off", "self" (a 4-bit copy) or "ngram" (prompt lookup)
     draft_model: Path | None = None  # a bundle with the same tokenizer
     num_speculative_tokens: int = 8  # the longest draft
 
@@ -28,9 +29,10 @@ class EngineOptions:
     kv_host_gib: float | None = None  # for evicted blocks; by default 4, and 0 on the CPU
 
     def __post_init__(self) -> None:
-        if self.speculative not in (None, "ngram"):
-            raise HloserveError(f"speculative is {self.speculative!r}; choose ngram, or no value")
-        if self.speculative and self.draft_model:
+        if self.speculative not in (None, *SPECULATIVE):
+            known = ", ".join(SPECULATIVE)
+            raise HloserveError(f"speculative is {self.speculative!r}; choose one of {known}")
+        if self.draft_model and self.speculative not in (None, "auto"):
             raise HloserveError("speculative and draft_model are both set; give only one")
         for name, kinds, low, high in (
             ("num_speculative_tokens", (int,), 1, MAX_SPECULATIVE_TOKENS),
@@ -63,7 +65,7 @@ class EngineOptions:
                 f"kv_address is {self.kv_address!r}, but role {role} serves no blocks; "
                 "add --role=prefill, or leave kv_address out"
             )
-        if role == "prefill" and (self.speculative or self.draft_model):
+        if role == "prefill" and (self.speculative in ("self", "ngram") or self.draft_model):
             raise HloserveError(
                 "role prefill does not decode; give speculative or draft_model to the decode worker"
             )

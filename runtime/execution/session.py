@@ -4,8 +4,9 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Self
 
 import jax
@@ -15,17 +16,19 @@ from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.scan import scan
-from hloserve.hlo_tools.session_config import SessionConfig
+from hloserve.hlo_tools.session_config import SessionConfig, weight_bytes
 from hloserve.hlo_tools.signature import DTYPES, Parameter
-from hloserve.kernels.cpu.library import best_library
+from hloserve.kernels.cpu.library import KernelTime, best_library
 from hloserve.kernels.cpu.memory import allocation_program
 from hloserve.runtime.execution import pjrt, sizing
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.execution.compiler import Compiler, digest
 from hloserve.runtime.execution.executor import Executor
-from hloserve.runtime.execution.weights import load_weights, weights_digest
+from hloserve.runtime.execution.weights import are_packed, load_weights, weights_digest
 from hloserve.runtime.kv.buffers import BufferSpec, DeviceBufferRef
 from hloserve.runtime.kv.manager import KVCacheManager
+
+COPY_ROWS = 16  # the most tokens in a step of the 4-bit copy
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +69,9 @@ class Session:
         self.flops_per_token = compiled.verdict.flops_per_token
         self._device = devices.all[0]  # which holds the logits
         self._identity = compiler.kv_key, program.weights
+        self._program, self._devices = program, devices
+        self._copy: list[Executor] = []
+        self.loaded_copy_bytes: int | None = None
 
         for warning in compiled.verdict.warnings:
             logger.warning("%s", warning)
@@ -86,7 +92,38 @@ class Session:
         kv_key, weights = self._identity
         return digest(kv_key, weights_digest(weights))
 
-    def run(self, rows: Sequence[BatchRow], drawn: jax.Array | None = None) -> jax.Array:
+    @property
+    def copy_obstacle(self) -> str | None:
+        """Why a 4-bit copy of the weights cannot draft for this session."""
+        if self.options.quantization == "int4":
+            return "the weights already have 4 bits"
+        if not (self.same_bits and self.flops_per_token):
+            return "a 4-bit copy needs one CPU device, matmul kernels and `same_bits`"
+        return None
+
+    @property
+    def copy_bytes(self) -> int:
+        return weight_bytes(scan(self._program.signature).weights, "int4")
+
+    def has_cached_copy(self) -> bool:
+        return are_packed(self._identity[1], self._copy_compiler())
+
+    def load_copy(self, pause: Callable[[], None] = lambda: None) -> None:
+        """Adds the 4-bit copy, while steps go on. `pause` is called between pieces of the work."""
+        if self._copy:
+            return
+        compiler, devices = self._copy_compiler(), self._devices
+        (step,) = compiler.compile(devices).steps
+        parameters = scan(step.signature).weights
+        weights, size_bytes = load_weights(parameters, self._identity[1], compiler, devices, pause)
+        self._copy = self.kv_cache.step(
+            lambda pools: (pools, [Executor(step, weights, pools, devices, self.config.block_size)])
+        )
+        self.loaded_copy_bytes = size_bytes
+
+    def run(
+        self, rows: Sequence[BatchRow], drawn: jax.Array | None = None, on_copy: bool = False
+    ) -> jax.Array:
         """Computes one step. Returns f32 logits, in row order and followed by padding.
 
         No row may read a block that another row of the step writes. The token id `~i` stands for
@@ -98,9 +135,8 @@ class Session:
             tokens, logits = tokens + len(row.token_ids), logits + row.num_logits
         if not self._executors:
             raise HloserveError("the session is closed; make a new one")
-        executor = next(
-            (e for e in self._executors if e.inputs.holds(tokens, len(rows), logits)), None
-        )
+        executors = self._copy if on_copy else self._executors
+        executor = next((e for e in executors if e.inputs.holds(tokens, len(rows), logits)), None)
         if executor is None or not rows:
             c = self.config
             raise HloserveError(
@@ -122,8 +158,8 @@ class Session:
         for executor in self._executors:
             executor.feed(drawn)
 
-    def profile(self) -> AbstractContextManager[dict[str, float]]:
-        """Gives a dictionary that holds the seconds spent in each kernel once the block ends."""
+    def profile(self) -> AbstractContextManager[dict[str, KernelTime]]:
+        """Gives a dictionary that holds each kernel's time once the block ends."""
         if self.platform != "cpu":
             raise HloserveError(
                 f"profile exists only on the CPU; on {self.platform}, use jax.profiler"
@@ -133,7 +169,7 @@ class Session:
     def close(self) -> None:
         """Frees the weights and the pool."""
         self.kv_cache.close()
-        self._executors = []
+        self._executors, self._copy = [], []
         pjrt.release_host_memory()
 
     def __enter__(self) -> Self:
@@ -141,6 +177,13 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _copy_compiler(self) -> Compiler:
+        sizes = dict.fromkeys(
+            ("max_num_batched_tokens", "max_num_seqs", "max_num_logits"), COPY_ROWS
+        )
+        options = replace(self.options, quantization="int4")
+        return Compiler(self._program, options, replace(self.config, **sizes))  # type: ignore[arg-type]
 
     def _check(self, row: BatchRow, lowest_id: int) -> None:
         """A step that fails has consumed the pool, so a bad row must be caught before it."""

@@ -1,13 +1,14 @@
 """Brings a bundle's weights to the devices, in the forms that the passes chose."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 import xxhash
 
+from hloserve.common.cache import ArtifactCache
 from hloserve.common.checked_files import cached_files
 from hloserve.hlo_tools.bundle import WeightsFile
 from hloserve.hlo_tools.signature import Parameter
@@ -16,14 +17,20 @@ from hloserve.kernels.cpu.passes.pack import PACKED_WEIGHTS
 from hloserve.runtime.execution import pjrt
 from hloserve.runtime.execution.compiler import Compiler, digest
 
+_PACKED = "weights"  # their kind in the cache
+
 
 def load_weights(
-    parameters: Sequence[Parameter], file: WeightsFile, compiler: Compiler, devices: pjrt.Devices
+    parameters: Sequence[Parameter],
+    file: WeightsFile,
+    compiler: Compiler,
+    devices: pjrt.Devices,
+    pause: Callable[[], None] = lambda: None,
 ) -> tuple[dict[str, jax.Array], int]:
     """Returns the arrays by name, and how many bytes of them a step may read."""
     arrays, size_bytes = {}, 0
     for parameter in parameters:
-        parts = _host_parts(parameter, file, compiler, len(devices.all))
+        parts = _host_parts(parameter, file, compiler, len(devices.all), pause)
         size_bytes += sum(part.nbytes for part in parts)
         axis = parameter.shard_axis
         if (
@@ -36,22 +43,38 @@ def load_weights(
 
 
 def _host_parts(
-    parameter: Parameter, file: WeightsFile, compiler: Compiler, count: int
+    parameter: Parameter,
+    file: WeightsFile,
+    compiler: Compiler,
+    count: int,
+    pause: Callable[[], None],
 ) -> list[np.ndarray]:
     name = parameter.name or ""
 
+    def fetch(stored: str) -> np.ndarray:
+        pause()
+        return file[stored]
+
     def transform() -> Iterator[np.ndarray]:
-        return (compiler.rewrite().weight(file.__getitem__, name, rank) for rank in range(count))
+        return (compiler.rewrite().weight(fetch, name, rank) for rank in range(count))
 
     if name != PACKED_WEIGHTS:
         return [file[name]] * count if parameter.shard_axis is None else list(transform())
     return cached_files(
-        "weights",
-        digest(compiler.passes_key, _identity(file.path)),
+        _PACKED,
+        _packed_key(file, compiler),
         f"packed weights of {file.path.parent}",
         transform,
         lambda size: huge_page_bytes(parameter.type.size_bytes)[:size],
     )
+
+
+def are_packed(file: WeightsFile, compiler: Compiler) -> bool:
+    return ArtifactCache().find(_PACKED, _packed_key(file, compiler)) is not None
+
+
+def _packed_key(file: WeightsFile, compiler: Compiler) -> str:
+    return digest(compiler.passes_key, _identity(file.path))
 
 
 def weights_digest(file: WeightsFile) -> bytes:

@@ -1,7 +1,6 @@
 """Decides what each step computes. A pure state machine: it runs nothing and reads no clock."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from itertools import islice
 
 from hloserve.runtime.scheduling.block_pool import BlockPool
@@ -61,24 +60,16 @@ class Scheduler:
             prompts |= self._newcomers()
         if prompts:
             self._share(budget, prompts)
-        chunks = _decodes_first(budget.chunks.values())
+        chunks = sorted(budget.chunks.values(), key=lambda chunk: chunk.num_tokens > 1)
         return Plan(chunks, num_preempted, budget.tokens, budget.logits)
 
-    def add_drafts(self, plan: Plan, wanted: Mapping[TokenSequence, int]) -> Plan:
-        """Extends chunks that reach their sequence's end. A draft takes only what is spare."""
-        spare = left = min(plan.spare_tokens, plan.spare_logits)
-        chunks = []
-        for chunk in plan.chunks:
-            sequence = chunk.sequence
-            room = (len(sequence.block_ids) + self._pool.num_free) * self._block_size - chunk.end
-            count = min(wanted.get(sequence, 0), left, room)
-            if count:
-                self._cover(sequence, chunk.end + count)
-                left -= count
-            chunks.append(replace(chunk, num_drafts=count) if count else chunk)
-        used = spare - left
-        tokens, logits = plan.spare_tokens - used, plan.spare_logits - used
-        return Plan(_decodes_first(chunks), plan.num_preempted, tokens, logits)
+    def make_room(self, chunk: Chunk, num_drafts: int) -> Chunk:
+        """Covers up to that many tokens past a chunk that ends its sequence, with free blocks."""
+        sequence = chunk.sequence
+        room = (len(sequence.block_ids) + self._pool.num_free) * self._block_size - chunk.end
+        num_drafts = min(num_drafts, room)
+        self._cover(sequence, chunk.end + num_drafts)
+        return Chunk(sequence, chunk.start, chunk.num_tokens, chunk.num_logits, num_drafts)
 
     def commit(self, chunk: Chunk, num_accepted_drafts: int = 0) -> None:
         """Records a chunk as run. Accepted drafts are already in its sequence's `token_ids`."""
@@ -188,7 +179,3 @@ class Scheduler:
 
     def _blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self._block_size)
-
-
-def _decodes_first(chunks: Iterable[Chunk]) -> list[Chunk]:
-    return sorted(chunks, key=lambda chunk: chunk.num_tokens + chunk.num_drafts > 1)

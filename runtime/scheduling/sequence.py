@@ -56,7 +56,7 @@ class Chunk:
     start: int
     num_tokens: int
     num_logits: int  # for the last of its own tokens; each draft has one more
-    num_drafts: int = 0
+    num_drafts: int = 0  # that its blocks have room for
 
     @property
     def end(self) -> int:

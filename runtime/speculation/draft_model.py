@@ -14,8 +14,9 @@ from hloserve.runtime.decoding.state import ChoiceState
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.execution.session import Session
 from hloserve.runtime.sampling.device_sampler import default_sampler
-from hloserve.runtime.sampling.sampler import NO_TOKEN, Draw
+from hloserve.runtime.sampling.sampler import Draw
 from hloserve.runtime.scheduling.block_pool import BlockPool
+from hloserve.runtime.speculation.proposer import Drafts, Guess, draw_guesses
 
 # Drafting pays only under a light load, so its pool and batch stay small. A choice that does not
 # fit is decoded without drafts.
@@ -55,8 +56,6 @@ class _Mirror:
 
 
 class DraftModel:
-    """Samples with each choice's own parameters and key, so that its guesses tend to match."""
-
     def __init__(self, bundle: Path, target: Session) -> None:
         options = SessionOptions(
             num_blocks=min(MAX_BLOCKS, target.config.num_blocks),
@@ -83,17 +82,10 @@ class DraftModel:
         self._pool = BlockPool(config.num_blocks)
         self._mirrors: dict[ChoiceState, _Mirror] = {}
 
-    def propose(self, lengths: Mapping[ChoiceState, int]) -> Mapping[ChoiceState, Sequence[int]]:
+    def guess(self, drafts: Drafts) -> Mapping[ChoiceState, Guess]:
         max_rows = min(self._config.max_num_seqs, self._config.max_num_logits)
-        active = [choice for choice in lengths if self._prepare(choice, lengths[choice])][:max_rows]
-        drafts: dict[ChoiceState, list[int]] = {choice: [] for choice in active}
-        while active:
-            drawn = self._run_round(active)
-            for choice, token_id in drawn.items():
-                drafts[choice].append(token_id)
-                self._mirrors[choice].token_ids.append(token_id)
-            active = [choice for choice in drawn if len(drafts[choice]) < lengths[choice]]
-        return drafts
+        active = [choice for choice, draft in drafts.items() if self._prepare(choice, draft)]
+        return self._run_round(active[:max_rows]) if active else {}
 
     def forget(self, choice: ChoiceState) -> None:
         if mirror := self._mirrors.pop(choice, None):
@@ -102,19 +94,22 @@ class DraftModel:
     def close(self) -> None:
         self._session.close()
 
-    def _prepare(self, choice: ChoiceState, length: int) -> bool:
+    def _prepare(self, choice: ChoiceState, draft: Sequence[int]) -> bool:
         """Brings the choice's mirror up to date, if there is room for it and its draft."""
-        final = choice.sequence.token_ids
+        length = len(choice.sequence.token_ids) + len(draft)
         mirror = self._mirrors.setdefault(choice, _Mirror())
-        missing = -(-(len(final) + length) // self._config.block_size) - len(mirror.block_ids)
-        if len(final) + length > self._config.max_model_len or missing > self._pool.num_free:
+        missing = -(-length // self._config.block_size) - len(mirror.block_ids)
+        if length > self._config.max_model_len or missing > self._pool.num_free:
             self.forget(choice)
             return False
         mirror.block_ids += self._pool.allocate(missing)
-        mirror.follow(final)
+        if draft:
+            mirror.token_ids.append(draft[-1])
+        else:
+            mirror.follow(choice.sequence.token_ids)
         return True
 
-    def _run_round(self, choices: list[ChoiceState]) -> dict[ChoiceState, int]:
+    def _run_round(self, choices: list[ChoiceState]) -> dict[ChoiceState, Guess]:
         """Runs one step. A mirror that is far behind catches up by a chunk, and draws nothing."""
         rows = []
         draws: dict[ChoiceState, Draw] = {}
@@ -130,5 +125,4 @@ class DraftModel:
                 draws[choice] = choice.draw_after(mirror.token_ids, row=len(draws))
             rows.append(BatchRow(token_ids, start, mirror.block_ids, int(caught_up)))
         rows.sort(key=lambda row: len(row.token_ids) > 1)  # moves only a row that has no logits
-        drawn = self._sampler.sample(self._session.run(rows), list(draws.values()))
-        return {c: token for c, token in zip(draws, drawn, strict=True) if token != NO_TOKEN}
+        return draw_guesses(self._sampler, self._session.run(rows), draws)

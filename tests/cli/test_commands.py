@@ -26,7 +26,7 @@ def test_generate_applies_the_template_unless_raw(run, tiny_bundle, expected):
     assert run(*command, "--raw") == (0, expected("Hi") + "\n")
 
 
-@pytest.mark.parametrize("flag", ["--speculative=ngram", "--draft_model={}"])
+@pytest.mark.parametrize("flag", ["--speculative=self", "--draft_model={}"])
 def test_drafting_changes_no_output(run, tiny_bundle, tiny_checkpoint, expected, flag):
     command = ["generate", tiny_bundle, "--prompt=Hi Hi Hi", "--raw", *FLAGS]
     assert run(*command, flag.format(tiny_checkpoint)) == (0, expected("Hi Hi Hi") + "\n")
@@ -95,9 +95,19 @@ def test_bench_reports_speeds_percentiles_shares_and_kernels(run, tiny_bundle):
     assert "paged_attention" in report["profile_s"]
 
 
+def test_bench_times_real_prompts_and_drafts_only_when_asked(
+    run, tiny_bundle, tmp_path, eager_drafts
+):
+    (tmp_path / "in").write_text('"Hi"\n{"messages": [{"role": "user", "content": "Hello"}]}\n')
+    command = ["bench", tiny_bundle, f"--input={tmp_path / 'in'}", *FLAGS, "--json"]
+    plain, drafted = (json.loads(run(*command, *f)[1]) for f in ([], ["--speculative=self"]))
+    assert (plain["requests"], plain["draft_tokens"], plain["draft_acceptance"]) == (2, 0, None)
+    assert 0 < drafted["draft_acceptance"] <= 1
+
+
 def test_bench_counts_as_decode_only_tokens_after_the_last_first_token():
     run = Run(prompt_tokens=10, token_times_s=[[1.0, 2.0, 3.0], [2.5, 3.0, 4.0]])
-    assert (run.prefill_s, run.decode_s, run.decoded()) == (2.5, 1.5, [[12], [11, 12]])
+    assert (run.prefill_s, run.decode_s, run.num_decoded) == (2.5, 1.5, 3)
 
 
 def test_cache_is_listed_and_cleared(run, tmp_path, monkeypatch):

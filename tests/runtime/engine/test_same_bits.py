@@ -48,7 +48,9 @@ CROWD = [
 
 @pytest.fixture(scope="module")
 def alone(roomy_session):
-    with Engine(roomy_session, EngineOptions(enable_prefix_caching=False)) as engine:
+    with Engine(
+        roomy_session, EngineOptions(enable_prefix_caching=False, speculative="off")
+    ) as engine:
         return [bits(engine.generate([each])[0]) for each in CROWD]
 
 
@@ -107,19 +109,25 @@ def test_long_prompts_in_a_small_pool_are_not_prefilled_over_and_over(tight_sess
         assert engine.stats().computed_tokens < 1.25 * 12 * (40 + 30)
 
 
+def check_drafting(engine, alone):
+    assert [bits(engine.generate([each])[0]) for each in CROWD] == alone
+    assert together(engine) == alone
+    assert 20 < engine.stats().accepted_draft_tokens < engine.stats().draft_tokens
+
+
 @pytest.mark.parametrize("session_name", ["roomy_session", "tight_session"])
-def test_prompt_lookup_changes_no_bit(request, session_name, alone):
-    with Engine(
-        request.getfixturevalue(session_name), EngineOptions(speculative="ngram")
-    ) as engine:
-        assert [bits(engine.generate([each])[0]) for each in CROWD] == alone
-        assert together(engine) == alone
-        assert 0 < engine.stats().accepted_draft_tokens < engine.stats().draft_tokens
+@pytest.mark.parametrize("speculative", ["ngram", "self"])
+def test_drafts_change_no_bit(request, eager_drafts, session_name, speculative, alone):
+    options = EngineOptions(speculative=speculative, kv_host_gib=1)
+    with Engine(request.getfixturevalue(session_name), options) as engine:
+        check_drafting(engine, alone)
 
 
-def test_random_aborts_change_no_survivors_bit_and_leak_no_block(tight_session, alone, tmp_path):
+def test_random_aborts_change_no_survivors_bit_and_leak_no_block(
+    tight_session, eager_drafts, alone, tmp_path
+):
     rng = random.Random(0)
-    options = EngineOptions(speculative="ngram", kv_host_gib=1, kv_cache_dir=tmp_path)
+    options = EngineOptions(speculative="self", kv_host_gib=1, kv_cache_dir=tmp_path)
     picks = rng.choices(range(len(CROWD)), k=60)
     streams, handles = [[] for _ in picks], []
 
@@ -151,20 +159,23 @@ def smaller_bundle(tmp_path_factory):
     return resolve_bundle(str(write_checkpoint(folder, num_hidden_layers=1, intermediate_size=32)))
 
 
-def test_draft_model_changes_no_bit(roomy_session, smaller_bundle, alone):
-    with Engine(roomy_session, EngineOptions(draft_model=smaller_bundle)) as engine:
-        assert [bits(engine.generate([each])[0]) for each in CROWD] == alone
-        assert together(engine) == alone
-        assert 0 < engine.stats().accepted_draft_tokens < engine.stats().draft_tokens
+def test_draft_model_changes_no_bit(roomy_session, eager_drafts, smaller_bundle, alone):
+    with Engine(
+        roomy_session, EngineOptions(speculative=None, draft_model=smaller_bundle)
+    ) as engine:
+        check_drafting(engine, alone)
 
 
 @pytest.mark.slow
-def test_real_model_keeps_its_bits_under_every_pressure_at_once(smol_bundle):
+def test_real_model_keeps_its_bits_under_every_pressure_at_once(smol_bundle, eager_drafts):
     requests = [request(prompt(25, seed), 48, temperature=2) for seed in range(2)] + CROWD[3:6]
-    with Session(smol_bundle) as session, Engine(session) as engine:
+    with (
+        Session(smol_bundle) as session,
+        Engine(session, EngineOptions(speculative="off")) as engine,
+    ):
         expected = [bits(engine.generate([each])[0]) for each in requests]
     options = SessionOptions(num_blocks=4, max_num_batched_tokens=19, threads=3)
-    drafting = EngineOptions(speculative="ngram", kv_host_gib=1)
+    drafting = EngineOptions(speculative="self", kv_host_gib=1)
     with Session(smol_bundle, options) as session, Engine(session, drafting) as engine:
         assert [bits(outputs) for outputs in engine.generate(requests)] == expected
         assert engine.stats().preemptions and engine.stats().accepted_draft_tokens

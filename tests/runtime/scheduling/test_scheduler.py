@@ -279,16 +279,17 @@ class Serving(RuleBasedStateMachine):
         was_running = set(self.scheduler.running)
         plan = self.scheduler.plan()
         assert not plan.num_preempted or set(self.scheduler.running) < was_running
-        wanted = {
-            chunk.sequence: min(drafted, self.final_length[chunk.sequence] - chunk.end - 1)
-            for chunk in plan.chunks
-            if chunk.sequence.num_pending == 1
-        }
-        chunks = self.scheduler.add_drafts(plan, wanted).chunks
+        assert plan.chunks == sorted(plan.chunks, key=lambda chunk: chunk.num_tokens > 1)
+        chunks, spare = [], min(plan.spare_tokens, plan.spare_logits)
+        for chunk in plan.chunks:
+            if chunk.sequence.num_pending == 1:
+                left = self.final_length[chunk.sequence] - chunk.end - 1
+                chunk = self.scheduler.make_room(chunk, min(drafted, left, spare))
+                spare -= chunk.num_drafts
+            chunks.append(chunk)
         sizes = [chunk.num_tokens + chunk.num_drafts for chunk in chunks]
         assert sum(sizes) <= self.limits.max_tokens and len(chunks) <= self.limits.max_rows
         assert sum(c.num_logits + c.num_drafts for c in chunks) <= self.limits.max_logits
-        assert sizes == sorted(sizes, key=lambda size: size > 1)
         for chunk in chunks:
             self.compute(chunk, min(accepted, chunk.num_drafts))
 
