@@ -13,38 +13,51 @@ from pathlib import Path
 
 from hloserve.common.machine import usable_cores
 
-NEW_TOKENS = 64
+NEW_TOKENS, CHAT_TOKENS = 64, 96
+CHAT_PROMPTS = Path(__file__).with_name("chat_prompts.jsonl")
+Q4_0, Q4_K_M, Q8_0 = ("int4", "q4_0"), ("int4", "q4_k_m"), ("int8", "q8_0")
 
 
 @dataclass(frozen=True)
 class Work:
     title: str
-    target: float
-    phase: str = "decode"
     model: str = "qwen3-0.6b"
+    types: tuple[str | None, str] = (None, "f16")  # hloserve's quantization, and the GGUF's type
+    phase: str = "decode"
     prompt_tokens: int = 1
     streams: int = 1
-    quantization: str | None = None
-
-    @property
-    def gguf_type(self) -> str:
-        return {None: "f16", "int8": "q8_0", "int4": "q4_0"}[self.quantization]
+    chat_temperature: float | None = None  # for real prompts, with drafts as by default
 
     @property
     def new_tokens(self) -> int:
         return NEW_TOKENS if self.phase == "decode" else 1
 
+    def gguf(self, peers: Path) -> Path:
+        return peers / f"{self.model}-{self.types[1]}.gguf"
 
+
+PREFILL = {"phase": "prefill", "prompt_tokens": 512}
+STREAMS, DEEP = {"prompt_tokens": 128, "streams": 16}, {"prompt_tokens": 2048}
 WORKS = {
-    "decode": Work("Decode, one stream", 2.0),
-    "prefill": Work("Prefill, 512 tokens", 1.15, "prefill", prompt_tokens=512),
-    "streams": Work("Decode, 16 streams", 1.4, prompt_tokens=128, streams=16),
-    "depth": Work("Decode at depth 2,048", 2.0, prompt_tokens=2048),
-    "smol": Work("Decode, SmolLM2-135M", 1.5, model="smol"),
-    "int8": Work("Decode, int8", 1.8, quantization="int8"),
-    "int8_prefill": Work("Prefill, int8", 1.6, "prefill", prompt_tokens=512, quantization="int8"),
-    "int4": Work("Decode, int4", 1.7, quantization="int4"),
-    "int4_prefill": Work("Prefill, int4", 0, "prefill", prompt_tokens=512, quantization="int4"),
+    "chat": Work("Chat, greedy", "smol-1.7b", prompt_tokens=64, chat_temperature=0),
+    "chat_sampled": Work("Chat at 0.7", "smol-1.7b", prompt_tokens=64, chat_temperature=0.7),
+    "undrafted": Work("Decode", "smol-1.7b"),
+    "smol": Work("Decode", "smol"),
+    "decode": Work("Decode"),
+    "depth": Work("Decode at depth 2,048", **DEEP),
+    "streams": Work("Decode, 16 streams", **STREAMS),
+    "prefill": Work("Prefill", **PREFILL),
+    "int8": Work("Decode", types=Q8_0),
+    "int8_prefill": Work("Prefill", types=Q8_0, **PREFILL),
+    "int4": Work("Decode", types=Q4_0),
+    "int4_depth": Work("Decode at depth 2,048", types=Q4_K_M, **DEEP),
+    "int4_prefill": Work("Prefill", types=Q4_0, **PREFILL),
+    "8b_prefill": Work("Prefill", "qwen3-8b-slice", **PREFILL),
+    "8b_int4": Work("Decode", "qwen3-8b-slice", Q4_K_M),
+    "8b_int4_prefill": Work("Prefill", "qwen3-8b-slice", Q4_K_M, **PREFILL),
+    "moe": Work("Decode", "qwen3-moe-slice", Q4_K_M),
+    "moe_streams": Work("Decode, 16 streams", "qwen3-moe-slice", Q4_K_M, **STREAMS),
+    "moe_prefill": Work("Prefill", "qwen3-moe-slice", Q4_K_M, **PREFILL),
 }
 
 
@@ -58,7 +71,10 @@ def hloserve(work: Work, peers: Path, threads: int) -> float:
     """The whole engine, sampling with top-p."""
     flags = {"model": peers / work.model, "prompt_tokens": work.prompt_tokens, "threads": threads}
     flags |= {"max_tokens": work.new_tokens, "concurrency": work.streams, "top_p": 0.95}
-    flags |= {"temperature": 1, "quantization": work.quantization}
+    flags |= {"temperature": 1, "quantization": work.types[0]}
+    if work.chat_temperature is not None:
+        flags |= {"prompt_tokens": None, "input": CHAT_PROMPTS, "max_tokens": CHAT_TOKENS}
+        flags |= {"temperature": work.chat_temperature, "speculative": "auto"}
     given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
     report = output_of(sys.executable, "-m", "hloserve.cli.main", "bench", "--json", *given)
     return json.loads(report)[f"{work.phase}_tokens_per_s"]
@@ -66,14 +82,7 @@ def hloserve(work: Work, peers: Path, threads: int) -> float:
 
 def llama_cpp(work: Work, peers: Path, threads: int, flash_attention: str) -> float:
     """Its own benchmarks, which do no sampling."""
-    common = [
-        "-m",
-        peers / f"{work.model}-{work.gguf_type}.gguf",
-        "-t",
-        threads,
-        "-fa",
-        flash_attention,
-    ]
+    common = ["-m", work.gguf(peers), "-t", threads, "-fa", flash_attention]
     if work.streams > 1:
         load = ["-npp", work.prompt_tokens, "-ntg", NEW_TOKENS, "-npl", work.streams, "-c", 4096]
         lines = output_of(
@@ -92,10 +101,7 @@ def llama_cpp(work: Work, peers: Path, threads: int, flash_attention: str) -> fl
 
 
 def openvino(work: Work, peers: Path, threads: int, python: Path) -> float:
-    script, gguf = (
-        Path(__file__).with_name("openvino_peer.py"),
-        peers / f"{work.model}-{work.gguf_type}.gguf",
-    )
+    script, gguf = (Path(__file__).with_name("openvino_peer.py"), work.gguf(peers))
     report = output_of(python, script, gguf, threads, work.prompt_tokens, max(work.new_tokens, 2))
     return json.loads(report.splitlines()[-1])[work.phase]
 
@@ -113,12 +119,17 @@ def compare(work: Work, args: argparse.Namespace) -> str:
             rates.append(openvino(work, args.peers, args.threads, args.openvino_python))
         rounds.append(rates)
     ours, *peers = zip(*rounds, strict=True)
-    cells = [work.title, f"{statistics.median(ours):.1f}"]
+    cells = [
+        work.model,
+        work.types[0] or "exact",
+        work.title,
+        work.types[1].upper(),
+        f"{statistics.median(ours):.1f}",
+    ]
     for theirs in peers:
         ratios = sorted(a / b for a, b in zip(ours, theirs, strict=True))
         cells.append(f"{statistics.median(theirs):.1f}")
         cells.append(f"{statistics.median(ratios):.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f})")
-    cells.insert(4, f"{work.target}×" if work.target else "")
     return "| " + " | ".join(cells) + " |"
 
 
@@ -131,7 +142,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
     args = parser.parse_args()
     extra = " OpenVINO | Ratio |" if args.openvino_python else ""
-    print(f"| Tokens a second | hloserve | llama.cpp | Ratio | Target |{extra}")
+    print(f"| Model | Weights | Work | Against | hloserve | llama.cpp | Ratio |{extra}")
     for name in args.only:
         print(compare(WORKS[name], args), flush=True)
 

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -93,7 +93,7 @@ def run(values: flags.FlagValues) -> None:
 
 
 def _random_load(llm: LLM, length: int, count: int, fields: dict[str, Any]) -> Load:
-    config, params = llm.session.config, SamplingParams(**fields | {"ignore_eos": True})
+    config, params = llm.session.config, replace(SamplingParams(**fields), ignore_eos=True)
     if (total := length + fields["max_tokens"]) > config.max_model_len:
         raise HloserveError(
             f"prompt_tokens and max_tokens come to {total:,}, but max_model_len is "

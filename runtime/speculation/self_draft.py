@@ -57,7 +57,8 @@ class SelfDraft:
         return None if size_bytes is None else size_bytes / self._session.weight_bytes
 
     def guess(self, drafts: Drafts) -> Mapping[ChoiceState, Guess]:
-        rows, draws = [], {}
+        rows: list[BatchRow] = []
+        draws = {}
         for choice in list(drafts)[: min(COPY_ROWS, self._session.config.max_num_seqs)]:
             sequence = choice.sequence
             token_ids = sequence.token_ids + array("i", drafts[choice])

@@ -10,10 +10,10 @@
 namespace hloserve {
 namespace {
 
-int kPrefetchDistance = 4096;  // bytes, in each stream
-int kBlockInputs = 1024;       // of a panel, expanded at once
-int kCachedInputBytes = 4 << 20;
-int kMaxPanels = 8;  // of one task, which share each block of activations that is larger than that
+constexpr int kPrefetchDistance = 4096;  // bytes, in each stream
+constexpr int kBlockInputs = 1024;       // of a panel, that are expanded at once
+// Past this many bytes of activations, a task takes several panels through each block of them.
+constexpr int kCachedInputBytes = 4 << 20, kMaxPanels = 8;
 
 // Rows, cut into a first tile of a given size, if any, and then into tiles of nearly equal size.
 struct Tiling {
@@ -121,7 +121,7 @@ void MultiplyCached(const Work& work, int64_t task) {
   int64_t panels = op.matrix.num_panels(), groups = op.matrix.depth() / R::kGroup;
   int64_t first = panels * task / work.num_tasks;
   int64_t count = panels * (task + 1) / work.num_tasks - first;
-  R readers[64];
+  R readers[kMaxPanels];
   for (int p = 0; p < count; ++p) readers[p].Open(op.matrix.panel(first + p));
   Floats* all_sums = sums_memory.Get<Floats>(count * op.rows * 2);
   auto* block = weights_memory.Get<uint8_t>(kBlockInputs / R::kGroup * Expanded::kGroupBytes);
@@ -137,6 +137,7 @@ void MultiplyCached(const Work& work, int64_t task) {
       rows = tiles.start(tile + 1) - start;
       Floats* sums = all_sums + (p * op.rows + start) * 2;
       auto* x = static_cast<const Inputs<R>*>(work.inputs) + start * groups + from * rows;
+      ahead.next_inputs = reinterpret_cast<uintptr_t>(x) + rows * groups * sizeof *x;
       if (from == 0) std::fill_n(sums, 2 * rows, Floats{});
       if (is_last) PrefetchResults(op, first + p, start, rows);
       if (kExpands<R> && tile == 0) {

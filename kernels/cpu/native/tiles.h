@@ -27,7 +27,7 @@ struct Streaming {
   intptr_t distance;
   bool bypasses_cache;  // so that weights read once do not evict Python and XLA
 
-  template <class R>
+  template <class R, int kRows>
   HLOSERVE_INLINE void StartGroup() {}
 
   HLOSERVE_INLINE void Fetch(const uint8_t* data, int bytes) const {
@@ -39,17 +39,26 @@ struct Streaming {
   }
 };
 
-// Prefetches for a tile whose weights are in cache: its share of those that will be used next.
+// Prefetches for a tile whose weights are in cache: its share of those that will be used next,
+// and the next tile's activations, which may be too many for the cache.
 struct Trickle {
   uintptr_t next;
   int64_t bytes;  // for each group
+  uintptr_t next_inputs = 0;
 
-  template <class R>
+  template <class R, int kRows>
   HLOSERVE_INLINE void StartGroup() {
     for (int at = 0; at < (R::kQuantized ? bytes : 2 * kVectorBytes); at += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const void*>(next + at), 0, 2);
     }
     next += bytes;
+    if constexpr (std::is_same_v<R, F32Reader>) {
+#pragma GCC unroll 4
+      for (size_t at = 0; at < kRows * sizeof(FloatInputs); at += kCacheLine) {
+        __builtin_prefetch(reinterpret_cast<const void*>(next_inputs + at), 0, 2);
+      }
+      next_inputs += kRows * sizeof(FloatInputs);
+    }
   }
 
   HLOSERVE_INLINE void Fetch(const uint8_t*, int) const {}
@@ -102,7 +111,8 @@ HLOSERVE_INLINE void AddGroup(R& reader, const FloatInputs* x, const auto& ahead
     for (int r = 0; r < kRows; ++r) {
       sums[r][0] = Fma(Splat(x[r].values[i]), left, sums[r][0]);
       sums[r][1] = Fma(Splat(x[r].values[i]), right, sums[r][1]);
-      Settle(sums[r][0]), Settle(sums[r][1]);
+      if (!std::is_same_v<R, F32Reader> && 4 * kRows > kRegisters)
+        Settle(sums[r][0]), Settle(sums[r][1]);
     }
   });
 }
@@ -124,7 +134,7 @@ __attribute__((noinline)) void MultiplyTile(R* starts, const Inputs<R>* x, int64
 #pragma GCC unroll 4
   for (int s = 0; s < kStreams; ++s) readers[s] = starts[s];
   for (int64_t g = 0; g < groups; ++g, x += kRows) {
-    ahead.template StartGroup<R>();
+    ahead.template StartGroup<R, kRows>();
     auto copy = [&](int index, auto vector) __attribute__((always_inline)) {
       if (kExpands) Store(vector, expanded + g * R::Expanded::kGroupBytes + index * kVectorBytes);
     };

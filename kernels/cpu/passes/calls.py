@@ -40,6 +40,7 @@ class Call:
         operands = self.operands if operands is None else operands
         types = [mlir.type_of(result) for result in self.op.results]
         call = emit(self.op, self.kernel, operands, types, {**self.settings, **settings})
+        call.op.operands[0] = self.op.operands[0]
         mlir.replace(self.op, call.op.results)
         return call
 

@@ -8,9 +8,9 @@ from hloserve.hlo_tools import SessionConfig, SessionOptions, load_program, mlir
 from hloserve.runtime.execution.compiler import Compiler
 
 
-def rewritten(bundle, *disabled):
+def rewritten(bundle, *disabled, **more):
     program = load_program(bundle)
-    options = SessionOptions(platform="cpu", threads=1, disable_passes=disabled)
+    options = SessionOptions(platform="cpu", threads=1, disable_passes=disabled, **more)
     return Compiler(program, options, SessionConfig.from_program(program, options)).rewrite()
 
 
@@ -36,3 +36,12 @@ def test_each_fusion_fires_in_every_layer(fused):
     expected = {"fuse_gating": 2, "fuse_rotary": 2, "fuse_qkv": 2}
     expected |= {"fold_norms": 2 * 2 + 1, "fold_residuals": 2 * 2}
     assert {name: fused.outcomes[name].changes.total() for name in expected} == expected
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_every_kernel_is_told_how_many_rows_are_real(tiny_bundle, quantization):
+    with mlir.context():
+        module = mlir.parse(rewritten(tiny_bundle, quantization=quantization).bytecode)
+        calls = [op for op in mlir.body(module) if op.name == "stablehlo.custom_call"]
+        sources = (mlir.producer(op.operands[1]) for op in calls)
+        assert Counter(op and op.name for op in sources) == {None: 12, "stablehlo.reshape": 2}
