@@ -84,14 +84,15 @@ void WriteKv(const Attention& op, const Sequence& sequence) {
 // Adds q[r] * k[v] to sums[r][v], loading whichever there are fewer of first.
 template <int kCount, int kWide>
 HLOSERVE_INLINE void AddProducts(auto q, auto k, Floats (&sums)[kCount][kWide]) {
-  Floats held[std::min(kCount, kWide)];
+  constexpr int kFewer = std::min(kCount, kWide), kMore = std::max(kCount, kWide);
+  Floats held[kFewer];
 #pragma GCC unroll 8
-  for (int i = 0; i < std::min(kCount, kWide); ++i) held[i] = kCount < kWide ? Splat(q(i)) : k(i);
+  for (int i = 0; i < kFewer; ++i) held[i] = kCount < kWide ? Splat(q(i)) : k(i);
 #pragma GCC unroll 8
-  for (int j = 0; j < std::max(kCount, kWide); ++j) {
+  for (int j = 0; j < kMore; ++j) {
     Floats other = kCount < kWide ? k(j) : Splat(q(j));
 #pragma GCC unroll 8
-    for (int i = 0; i < std::min(kCount, kWide); ++i) {
+    for (int i = 0; i < kFewer; ++i) {
       Floats& sum = kCount < kWide ? sums[i][j] : sums[j][i];
       sum = Fma(held[i], other, sum);
     }
