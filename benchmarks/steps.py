@@ -42,7 +42,7 @@ def step_s(session: Session, row: BatchRow) -> float:
 
 
 def passes(bundle: Path, _: Path) -> Variants:
-    off = {f"without {name}": (name,) for name in ("compress_weights", *FUSIONS)}
+    off = {f"without {name}": (name,) for name in ("compress_weights", "select_early", *FUSIONS)}
     choices = {"every pass": (), **off, "without any fusion": FUSIONS}
     return {name: (bundle, SessionOptions(disable_passes=names)) for name, names in choices.items()}
 

@@ -20,6 +20,7 @@ from hloserve.kernels.cpu.passes.lower import lower_to_kernels
 from hloserve.kernels.cpu.passes.pack import compress_weights, pack_weights, quantize_weights
 from hloserve.kernels.cpu.passes.recognize import recognize_ops
 from hloserve.kernels.cpu.passes.rows import compile_rows
+from hloserve.kernels.cpu.passes.select import select_early
 
 KERNEL_PASS = "lower_to_kernels"  # turning it off also turns off the passes that follow it
 _REQUIRED = ("specialize_shapes", "refuse_mixing", "shard", "quantize_weights", "pack_weights")
@@ -86,7 +87,7 @@ def build_pipeline(
 def _cpu_passes(options: SessionOptions, library: Library) -> list[Pass]:
     rewrites = [store_kv_as_bits, lower_to_kernels, recognize_ops]
     rewrites += [fuse.fuse_gating, fuse.fuse_rotary, fuse.fuse_qkv]
-    rewrites += [fuse.fold_norms, fuse.fold_residuals]
+    rewrites += [fuse.fold_norms, fuse.fold_residuals, select_early]
     passes = [Pass(rewrite.__name__, rewrite) for rewrite in rewrites]
     passes.append(Pass("compile_rows", partial(compile_rows, library=library)))
     passes.append(Pass("compress_weights", compress_weights))

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -128,9 +129,9 @@ def pack_weights(module: mlir.Module, library: Library, threads: int) -> Outcome
     weights = Tracer(module).weights
     type = TensorType("ui8", (layout.capacity,))
     packed = entry.entry_block.add_argument(mlir.to_ir(type), ir.Location.unknown())
+    for call, _ in takewhile(lambda each: each[0].kernel is not Op.SELECT_ROWS, bound):
+        outcome.flops_per_token += _flops_per_token(call)  # a prompt's tokens skip the rest
     for call, attributes in bound:
-        if not linears or attributes is not linears[-1]:  # a prompt's tokens skip the head
-            outcome.flops_per_token += _flops_per_token(call)
         _emit_ffi(call, library.target(call.kernel), packed, attributes)
 
     kept: list[Parameter] = []

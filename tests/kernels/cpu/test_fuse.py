@@ -34,7 +34,7 @@ def test_both_residual_additions_of_each_layer_move_into_a_matmul(tiny_bundle, f
 
 def test_each_fusion_fires_in_every_layer(fused):
     expected = {"fuse_gating": 2, "fuse_rotary": 2, "fuse_qkv": 2}
-    expected |= {"fold_norms": 2 * 2 + 1, "fold_residuals": 2 * 2}
+    expected |= {"fold_norms": 2 * 2 + 1, "fold_residuals": 2 * 2, "select_early": 3}
     assert {name: fused.outcomes[name].changes.total() for name in expected} == expected
 
 
@@ -44,4 +44,4 @@ def test_every_kernel_is_told_how_many_rows_are_real(tiny_bundle, quantization):
         module = mlir.parse(rewritten(tiny_bundle, quantization=quantization).bytecode)
         calls = [op for op in mlir.body(module) if op.name == "stablehlo.custom_call"]
         sources = (mlir.producer(op.operands[1]) for op in calls)
-        assert Counter(op and op.name for op in sources) == {None: 12, "stablehlo.reshape": 2}
+        assert Counter(op and op.name for op in sources) == {None: 9, "stablehlo.reshape": 6}

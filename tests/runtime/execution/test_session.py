@@ -25,6 +25,7 @@ OPTIONAL = [
     "fuse_qkv",
     "fold_norms",
     "fold_residuals",
+    "select_early",
     "compress_weights",
 ]
 
