@@ -1,21 +1,15 @@
 """Finds tool calls in a reply, and streams their arguments."""
 
-import enum
 import json
 import re
 import secrets
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from hloserve.serving.dialects.tool_style import ToolStyle
 from hloserve.serving.text.detokenizer import unfinished_start
 
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 _HEADER = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
-
-
-class ToolStyle(enum.Enum):
-    TAGGED = enum.auto()  # Qwen: <tool_call>{"name": …, "arguments": …}</tool_call>, anywhere
-    BARE = enum.auto()  # Llama 3: the reply is {"name": …, "parameters": …}
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +48,7 @@ class ToolParser:
     """
 
     def __init__(self, style: ToolStyle, names: Collection[str], parallel: bool = True) -> None:
-        self._tagged = style is ToolStyle.TAGGED
+        self._style, self._tagged = style, bool(style.opening)
         self._names = names
         self._parallel = parallel
         self._state: Callable[[str], str] = self._in_text if self._tagged else self._before_object
@@ -81,8 +75,10 @@ class ToolParser:
             self._text.append(text)
             return ""
         text = self._held + text
-        before, tag, rest = text.partition(CALL_OPEN)
-        settled = (before if tag else text[: unfinished_start(text, [CALL_OPEN])]).rstrip()
+        before, tag, rest = text.partition(self._style.opening)
+        settled = (
+            before if tag else text[: unfinished_start(text, [self._style.opening])]
+        ).rstrip()
         self._text.append(settled)
         self._held = before[len(settled) :] + tag
         if tag:
@@ -142,9 +138,9 @@ class ToolParser:
                 return text[index:]
             self._held += char
             tag = self._held.lstrip("} \t\r\n")
-            if tag == CALL_CLOSE or not CALL_CLOSE.startswith(tag):
+            if tag == self._style.closing or not self._style.closing.startswith(tag):
                 self._held, self._state = "", self._in_text
-                return tag.removeprefix(CALL_CLOSE) + text[index + 1 :]
+                return tag.removeprefix(self._style.closing) + text[index + 1 :]
         return ""
 
     def _parse_object(self) -> None:

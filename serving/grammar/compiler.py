@@ -11,7 +11,6 @@ import numpy as np
 from hloserve.common.errors import HloserveError
 from hloserve.serving import limits
 from hloserve.serving.dialects.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
-from hloserve.serving.dialects.tool_parser import CALL_CLOSE, CALL_OPEN, ToolStyle
 from hloserve.serving.grammar.structured_outputs import StructuredOutputs
 from hloserve.serving.grammar.trial import first_line, try_grammar
 from hloserve.serving.prompt.preparation import NewGrammar, Preparation
@@ -63,20 +62,19 @@ def _literal(text: str) -> str:
 
 
 def _call_rules(tools: ToolUse) -> list[str]:
-    tagged = tools.style is ToolStyle.TAGGED
-    key = "arguments" if tagged else "parameters"
+    key, opening, closing = tools.style.key, tools.style.opening, tools.style.closing
     headers = [f'{{"name": {_literal(name)}, "{key}": ' for name in tools.schemas]
     objects = " | ".join(f"{_literal(header)} @tool{i}" for i, header in enumerate(headers))
     rules = [f'object: ({objects}) "}}"']
-    if not tagged:  # these templates take one call a turn
+    if not opening:  # these templates take one call a turn
         return [*rules, "calls: object", r"text_or_calls: calls | /\s*[^{\s](?s:.*)/"]
     return [
         *rules,
-        rf'call: "\n" object "\n" {_literal(CALL_CLOSE)}',
-        rf'more: "\n" {_literal(CALL_OPEN)} call',
+        rf'call: "\n" object "\n" {_literal(closing)}',
+        rf'more: "\n" {_literal(opening)} call',
         f"first: call {'more*' if tools.parallel else ''}",
-        f"calls: {_literal(CALL_OPEN)} first",
-        f"lead[lazy]: TEXT {_literal(CALL_OPEN)}",
+        f"calls: {_literal(opening)} first",
+        f"lead[lazy]: TEXT {_literal(opening)}",
         "TEXT: /(?s:.*)/",
         "text_or_calls: lead first | TEXT",
     ]

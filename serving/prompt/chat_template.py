@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from hloserve.common.errors import HloserveError
 from hloserve.serving import limits
 from hloserve.serving.dialects.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
-from hloserve.serving.dialects.tool_parser import CALL_OPEN, ToolStyle
+from hloserve.serving.dialects.tool_style import ToolStyle
 from hloserve.serving.prompt.messages import normalize_messages
 from hloserve.serving.prompt.prompts import Chat
 from hloserve.serving.prompt.text_model import REPLY_TAGS
@@ -38,7 +37,7 @@ class ChatTemplate:
         self._source = source
         self._tokenizer = tokenizer
         self._template = _compile(source)
-        self.tool_style = _tool_style(source)
+        self.tool_style = ToolStyle.of_template(source)
         controls = {
             token
             for token_id, token in tokenizer.added_tokens.items()
@@ -137,13 +136,6 @@ class ChatTemplate:
             kept = text.rstrip()
             return kept + breaker + text[len(kept) :]
         return text
-
-
-def _tool_style(source: str) -> ToolStyle | None:
-    if CALL_OPEN in source:
-        writes_xml = "<function=" in source or "<arg_key>" in source
-        return None if writes_xml else ToolStyle.TAGGED
-    return ToolStyle.BARE if re.search(r'"parameters\\?": ', source) else None
 
 
 class _GenerationTag(Extension):

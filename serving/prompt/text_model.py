@@ -8,11 +8,11 @@ from typing import Any
 from hloserve.common.errors import HloserveError
 from hloserve.common.text_files import read_settings, read_text
 from hloserve.serving.dialects.reasoning import THINK_CLOSE, THINK_OPEN
-from hloserve.serving.dialects.tool_parser import CALL_CLOSE, CALL_OPEN
+from hloserve.serving.dialects.tool_style import CALL_TAGS
 from hloserve.serving.prompt.generation_config import GenerationConfig
 from hloserve.serving.text.tokenizer import Tokenizer
 
-REPLY_TAGS = frozenset([THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE])
+REPLY_TAGS = CALL_TAGS | {THINK_OPEN, THINK_CLOSE}
 
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "chat_template.tool_use.jinja"}
 

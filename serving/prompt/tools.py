@@ -6,7 +6,7 @@ from typing import Any
 
 from hloserve.common.errors import HloserveError
 from hloserve.serving import limits
-from hloserve.serving.dialects.tool_parser import ToolStyle
+from hloserve.serving.dialects.tool_style import ToolStyle
 
 Tool = Mapping[str, Any]
 ToolChoice = str | Mapping[str, Any]

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hloserve.serving.dialects.tool_parser import ToolParser, ToolStyle
+from hloserve.serving.dialects.tool_parser import ToolParser
+from hloserve.serving.dialects.tool_style import ToolStyle
 from hloserve.serving.reply.results import merge_calls
 from tests.serving.splits import QUICK, split_text
 

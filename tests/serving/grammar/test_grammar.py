@@ -3,7 +3,7 @@ import pytest
 
 from hloserve import HloserveError, StructuredOutputs
 from hloserve.serving.dialects.reasoning import Thinking
-from hloserve.serving.dialects.tool_parser import ToolStyle
+from hloserve.serving.dialects.tool_style import ToolStyle
 from hloserve.serving.grammar.compiler import GrammarCompiler, reply_grammar
 from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.prompt.tools import plan_tool_use

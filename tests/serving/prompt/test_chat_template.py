@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from hloserve import Chat, HloserveError
 from hloserve.serving.dialects.reasoning import Thinking
-from hloserve.serving.dialects.tool_parser import ToolStyle
+from hloserve.serving.dialects.tool_style import ToolStyle
 from hloserve.serving.prompt.chat_template import ChatTemplate
 from hloserve.serving.prompt.text_model import TextModel
 from tests.checkpoints import CHAT_TEMPLATE
