@@ -14,12 +14,15 @@ NATIVE := $(wildcard kernels/cpu/native/*)
 POOL_STRESS := tests/kernels/cpu/pool_stress.cc
 # The folder itself is listed, as its time changes when a file is removed.
 KERNEL_INPUTS := CMakeLists.txt pyproject.toml kernels/cpu/native $(NATIVE)
+ARM := build/arm
+ARM_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,linear attention rowwise sampling)
 DEVELOPMENT := \# Needed only for development
 
 # Test packages are installed without bytecode, since the tests import little of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install test test-quick test-sanitized test-threads test-clang lint format lock clean
+.PHONY: serve install test test-quick test-sanitized test-threads test-clang test-arm \
+  lint format lock clean
 .NOTPARALLEL:  # two runs of pip must not share an environment
 
 serve: install
@@ -49,6 +52,18 @@ test-threads:
 
 test-clang: .venv-clang/.hloserve
 	.venv-clang/bin/python -m pytest $(or $(ARGS),tests/kernels/cpu tests/formats)
+
+# For x86-64 machines. It needs qemu-user, g++-aarch64-linux-gnu and micromamba.
+test-arm: $(ARM)/.python .venv/.development
+	$(BIN)/cmake -S . -B $(ARM)/kernels -G Ninja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja \
+	  -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
+	  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_COMPILER_LAUNCHER=
+	$(BIN)/cmake --build $(ARM)/kernels --parallel 2
+	rm -rf $(ARM)/site/hloserve && cp --recursive --dereference src/hloserve $(ARM)/site
+	$(BIN)/cmake --install $(ARM)/kernels --prefix $(ARM)/site
+	PYTHONPATH=$(ARM)/site qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu \
+	  $(ARM)/python/bin/python3.11 -m pytest --confcutdir=tests/kernels $(or $(ARGS),$(ARM_TESTS))
 
 lint: .venv/.development
 	$(BIN)/ruff check
@@ -97,6 +112,15 @@ clean:
 .venv/.hloserve: .venv/.locked $(KERNEL_INPUTS)
 	@echo 'Building the kernels'
 	@$(BIN)/python $(EDITABLE) --config-settings=build-dir=build/kernels
+	@touch $@
+
+$(ARM)/.python: requirements.lock | .venv/.development
+	@echo 'Installing Python and JAX for Arm'
+	@rm -rf $(ARM)
+	@micromamba create --quiet --yes --prefix $(CURDIR)/$(ARM)/python --platform linux-aarch64 \
+	  --channel conda-forge --no-pyc python=3.11
+	@$(BIN)/uv pip install --quiet --target $(ARM)/site --python-version 3.11 \
+	  --python-platform aarch64-manylinux_2_31 --constraint $< --requirement pyproject.toml pytest
 	@touch $@
 
 # These environments borrow all but hloserve from .venv.
