@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from hloserve.models.resolve import resolve_bundle
-from hloserve.runtime import Engine, Request, SamplingParams, Session
+from hloserve.runtime import Engine, EngineOptions, Request, SamplingParams, Session
 from hloserve.runtime.execution import pjrt
 
 STEPS = 64
@@ -26,7 +26,10 @@ def measure(session: Session, streams: int, temperature: float) -> tuple[float, 
         return outputs
 
     params = SamplingParams(max_tokens=STEPS, temperature=temperature, top_p=0.9)
-    with mock.patch.object(pjrt, "execute", timed), Engine(session) as engine:
+    with (
+        mock.patch.object(pjrt, "execute", timed),
+        Engine(session, EngineOptions(speculative="off")) as engine,
+    ):
         engine.generate([Request([stream + 1] * 8, params) for stream in range(streams)])
     pairs = list(itertools.pairwise(spans[1:]))
     step_s = statistics.median(after[0] - before[0] for before, after in pairs)

@@ -5,6 +5,7 @@ docs/performance.md says how to make the --peers folder.
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,11 @@ from hloserve.common.machine import usable_cores
 
 NEW_TOKENS, CHAT_TOKENS = 64, 96
 CHAT_PROMPTS = Path(__file__).with_name("chat_prompts.jsonl")
+TEMPLATE = (
+    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
+    "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+)
+PEER_DRAFT_TOKENS = 3
 Q4_0, Q4_K_M, Q8_0 = ("int4", "q4_0"), ("int4", "q4_k_m"), ("int8", "q8_0")
 
 
@@ -27,6 +33,7 @@ class Work:
     prompt_tokens: int = 1
     streams: int = 1
     chat_temperature: float | None = None  # for real prompts, with drafts as by default
+    peer_drafts: bool = False
 
     @property
     def new_tokens(self) -> int:
@@ -38,9 +45,11 @@ class Work:
 
 PREFILL = {"phase": "prefill", "prompt_tokens": 512}
 STREAMS, DEEP = {"prompt_tokens": 128, "streams": 16}, {"prompt_tokens": 2048}
+CHAT = {"prompt_tokens": 64, "chat_temperature": 0}
 WORKS = {
-    "chat": Work("Chat, greedy", "smol-1.7b", prompt_tokens=64, chat_temperature=0),
+    "chat": Work("Chat, greedy", "smol-1.7b", **CHAT),
     "chat_sampled": Work("Chat at 0.7", "smol-1.7b", prompt_tokens=64, chat_temperature=0.7),
+    "chat_drafted": Work("Chat, greedy, both drafting", "smol-1.7b", **CHAT, peer_drafts=True),
     "undrafted": Work("Decode", "smol-1.7b"),
     "smol": Work("Decode", "smol"),
     "decode": Work("Decode"),
@@ -61,10 +70,12 @@ WORKS = {
 }
 
 
+def run(*command: object) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+
+
 def output_of(*command: object) -> str:
-    return subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, check=True
-    ).stdout
+    return run(*command).stdout
 
 
 def hloserve(work: Work, peers: Path, threads: int) -> float:
@@ -83,6 +94,8 @@ def hloserve(work: Work, peers: Path, threads: int) -> float:
 def llama_cpp(work: Work, peers: Path, threads: int, flash_attention: str) -> float:
     """Its own benchmarks, which do no sampling."""
     common = ["-m", work.gguf(peers), "-t", threads, "-fa", flash_attention]
+    if work.peer_drafts:
+        return llama_cpp_drafting(common, peers / f"{work.model}-q4_k_m.gguf", peers)
     if work.streams > 1:
         load = ["-npp", work.prompt_tokens, "-ntg", NEW_TOKENS, "-npl", work.streams, "-c", 4096]
         lines = output_of(
@@ -100,6 +113,19 @@ def llama_cpp(work: Work, peers: Path, threads: int, flash_attention: str) -> fl
     return result["avg_ts"]
 
 
+def llama_cpp_drafting(common: list[object], draft: Path, peers: Path) -> float:
+    """Greedy answers to the same prompts, in SmolLM2's template."""
+    flags = ["-md", draft, "--spec-type", "draft-simple", "--spec-draft-n-max", PEER_DRAFT_TOKENS]
+    flags += ["--temp", 0, "-n", CHAT_TOKENS, "-c", 512]
+    tokens = seconds = 0.0
+    for line in CHAT_PROMPTS.read_text().splitlines():
+        prompt = TEMPLATE.format(json.loads(line))
+        log = run(peers / "bin/llama-speculative-simple", *common, *flags, "-p", prompt).stderr
+        ((count, taken_s),) = re.findall(r"decoded +(\d+) tokens in +([\d.]+) seconds", log)
+        tokens, seconds = tokens + int(count), seconds + float(taken_s)
+    return tokens / seconds
+
+
 def openvino(work: Work, peers: Path, threads: int, python: Path) -> float:
     script, gguf = (Path(__file__).with_name("openvino_peer.py"), work.gguf(peers))
     report = output_of(python, script, gguf, threads, work.prompt_tokens, max(work.new_tokens, 2))
@@ -107,14 +133,12 @@ def openvino(work: Work, peers: Path, threads: int, python: Path) -> float:
 
 
 def compare(work: Work, args: argparse.Namespace) -> str:
-    """One row of the table. llama.cpp gets whichever attention is the faster for it."""
-    flash = max(("on", "off"), key=lambda choice: llama_cpp(work, args.peers, args.threads, choice))
-    rounds = []
+    """One row of the table. llama.cpp gets whichever attention is the faster in the first round."""
+    flashes, rounds = ["auto"] if work.peer_drafts else ["on", "off"], []
     for _ in range(args.rounds):
-        rates = [
-            hloserve(work, args.peers, args.threads),
-            llama_cpp(work, args.peers, args.threads, flash),
-        ]
+        ours = hloserve(work, args.peers, args.threads)
+        theirs, flash = max((llama_cpp(work, args.peers, args.threads, f), f) for f in flashes)
+        flashes, rates = [flash], [ours, theirs]
         if args.openvino_python and work.streams == 1:
             rates.append(openvino(work, args.peers, args.threads, args.openvino_python))
         rounds.append(rates)

@@ -8,7 +8,7 @@ import numpy as np
 
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.models.resolve import resolve_bundle
-from hloserve.runtime import Engine, Request, SamplingParams, Session
+from hloserve.runtime import Engine, EngineOptions, Request, SamplingParams, Session
 
 REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 16, 384, 64
 
@@ -17,7 +17,7 @@ def tokens_per_s(session: Session) -> tuple[float, int]:
     """Generated tokens a second, and the preemptions. A new engine has an empty prefix cache."""
     rng = np.random.default_rng(0)
     prompts = rng.integers(0, session.config.vocab_size, (REQUESTS, PROMPT_TOKENS)).tolist()
-    with Engine(session) as engine:
+    with Engine(session, EngineOptions(speculative="off")) as engine:
         start = time.perf_counter()
         engine.generate([Request(p, SamplingParams(max_tokens=NEW_TOKENS)) for p in prompts])
         return REQUESTS * NEW_TOKENS / (time.perf_counter() - start), engine.stats().preemptions

@@ -2,12 +2,14 @@
 
 import argparse
 import statistics
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from hloserve.hlo_tools import SessionOptions
 from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime import Engine, EngineOptions, Request, SamplingParams, Session
 
@@ -20,6 +22,7 @@ writes each label by hand. Last year a storm knocked two hives over, and the nei
 the rain to help her stand them upright. Since then Marta has left a jar outside every door."""
 EDIT = f"Repeat this text, but replace the name Marta with Ines.\n\n{TEXT}"
 QUESTION = "Explain how a refrigerator keeps food cold."
+POOL = SessionOptions(num_blocks=256)
 GREEDY = SamplingParams(max_tokens=128, temperature=0)
 SAMPLED = SamplingParams(max_tokens=128, temperature=0.7, top_p=0.9, seed=0)
 
@@ -39,23 +42,39 @@ def useless_drafts_request() -> Request:
     return Request(prompt, replace(GREEDY, temperature=4, seed=0, logit_bias=bias))
 
 
-def compare(name: str, engines: list[Engine], request: Request, rounds: int) -> None:
+TASKS: dict[str, Callable[[Path], list[Request]]] = {
+    "edit": lambda bundle: [chat_request(bundle, EDIT, GREEDY)],
+    "greedy": lambda bundle: [chat_request(bundle, QUESTION, GREEDY)],
+    "sampled": lambda bundle: [chat_request(bundle, QUESTION, SAMPLED)],
+    "useless": lambda _: [useless_drafts_request()],
+    "batch": lambda bundle: [
+        chat_request(bundle, QUESTION, replace(SAMPLED, seed=seed, max_tokens=48))
+        for seed in range(16)
+    ],
+}
+
+
+def compare(name: str, engines: list[Engine], requests: list[Request], rounds: int) -> None:
     before, ratios, rates = engines[1].stats(), [], []
     for index in range(rounds):
-        outputs = {e: e.generate([request])[0][0] for e in engines[:: 1 if index % 2 else -1]}
+        outputs = {
+            engine: [choice for (choice,) in engine.generate(requests)]
+            for engine in engines[:: 1 if index % 2 else -1]
+        }
         plain, drafted = (outputs[engine] for engine in engines)
-        assert plain.token_ids == drafted.token_ids
+        assert [each.token_ids for each in plain] == [each.token_ids for each in drafted]
         plain_s, drafted_s = (
-            o.timings.finished_s - o.timings.first_token_s for o in (plain, drafted)
+            sum(each.timings.finished_s - each.timings.first_token_s for each in choices)
+            for choices in (plain, drafted)
         )
         ratios.append(plain_s / drafted_s)
-        rates.append((len(plain.token_ids) - 1) / plain_s)
+        rates.append(sum(len(each.token_ids) - 1 for each in plain) / plain_s)
     after = engines[1].stats()
     accepted = (after.accepted_draft_tokens - before.accepted_draft_tokens) // rounds
     proposed = (after.draft_tokens - before.draft_tokens) // rounds
     print(
         f"{name}: ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}); "
-        f"plain {statistics.median(rates):.0f} tokens/s; {len(plain.token_ids)} tokens, "
+        f"plain {statistics.median(rates):.0f} tokens/s a stream; "
         f"{accepted} of {proposed} drafts accepted"
     )
 
@@ -63,27 +82,22 @@ def compare(name: str, engines: list[Engine], request: Request, rounds: int) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--draft_model", help="by default, prompt lookup drafts")
+    parser.add_argument("--speculative", default="auto")
+    parser.add_argument("--draft_model")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=TASKS, default=TASKS)
     arguments = parser.parse_args()
     bundle = resolve_bundle(arguments.model)
-    tasks = {
-        "edit a text": chat_request(bundle, EDIT, GREEDY),
-        "answer, greedy": chat_request(bundle, QUESTION, GREEDY),
-        "answer, sampled": chat_request(bundle, QUESTION, SAMPLED),
-    }
-    if arguments.draft_model:
-        options = EngineOptions(draft_model=resolve_bundle(arguments.draft_model))
-    else:
-        options = EngineOptions(speculative="ngram")
-        tasks["useless drafts"] = useless_drafts_request()
+    draft = arguments.draft_model and resolve_bundle(arguments.draft_model)
+    drafting = EngineOptions(speculative=arguments.speculative, draft_model=draft)
     with ExitStack() as stack:
         engines = [
-            stack.enter_context(Engine(stack.enter_context(Session(bundle)), choice))
-            for choice in (EngineOptions(), options)
+            stack.enter_context(Engine(stack.enter_context(Session(bundle, POOL)), options))
+            for options in (EngineOptions(speculative="off"), drafting)
         ]
-        for name, request in tasks.items():
-            compare(name, engines, request, arguments.rounds)
+        engines[1].wait_for_drafts()
+        for name in arguments.only:
+            compare(name, engines, TASKS[name](bundle), arguments.rounds)
 
 
 if __name__ == "__main__":
