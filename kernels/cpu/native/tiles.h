@@ -139,7 +139,10 @@ __attribute__((noinline)) void MultiplyTile(R* starts, const Inputs<R>* x, int64
       if (kExpands) Store(vector, expanded + g * R::Expanded::kGroupBytes + index * kVectorBytes);
     };
 #pragma GCC unroll 4
-    for (int s = 0; s < kStreams; ++s) AddGroup<R, kRows>(readers[s], x, ahead, copy, sums[s]);
+    for (int s = 0; s < kStreams; ++s) {
+      if (s > 0) asm volatile("" : "+r"(x));  // or the first stream's inputs are spilled for this
+      AddGroup<R, kRows>(readers[s], x, ahead, copy, sums[s]);
+    }
   }
 #pragma GCC unroll 4
   for (int s = 0; s < kStreams; ++s) starts[s] = readers[s];
