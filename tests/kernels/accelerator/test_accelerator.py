@@ -104,7 +104,7 @@ def test_inspect_lowers_a_bundle_for_an_absent_accelerator(tmp_path, capsys, pla
 def test_a_fall_back_to_the_reference_is_reported(tiny_bundle, capsys):
     inspect_command.run(tiny_bundle, SessionOptions(platform="tpu"), as_json=True, dump=None)
     (warning,) = json.loads(capsys.readouterr().out)["warnings"]
-    assert "slow reference" in warning
+    assert "run as plain XLA: paged_attention" in warning
     assert "heads of 128" in warning
 
 

@@ -3,6 +3,7 @@ from array import array
 import numpy as np
 import pytest
 
+from hloserve.runtime.decoding.bad_words import BadWords
 from hloserve.runtime.decoding.state import ChoiceGroup
 from hloserve.runtime.requests.request import Request
 from hloserve.runtime.requests.sampling_params import NEUTRAL, SamplingParams
@@ -137,8 +138,8 @@ def test_transforms_and_filters_match_transformers(filters):
     prompt.insert(0, third)
     words, bias = [[first], [9, 77, second], [30, 77, 4]], {8: 9.0, 9: 5.0}
     params = SamplingParams(repetition_penalty=1.3, logit_bias=bias, min_tokens=1, **filters)
-    request = Request(prompt, params, eos_token_ids=[8], bad_word_ids=words)
-    (choice,) = ChoiceGroup(request, print, 5, b"").choices
+    request = Request(prompt, params, eos_token_ids=[8])
+    (choice,) = ChoiceGroup(request, print, 5, b"", bad_words=BadWords(words)).choices
     choice.start()
     scores = transform(logits[0], choice.draw(0))
 
