@@ -18,7 +18,10 @@ def imports(file: str) -> Iterator[tuple[str, str]]:
 def is_present(module: str, name: str) -> bool:
     """A test runs in a tree that holds only what its target depends on."""
     path = Path(*module.split(".")[1:])
-    return any(map(Path.exists, (Path(f"{path}.py"), path / name, path / f"{name}.py")))
+    if any(map(Path.exists, (Path(f"{path}.py"), path / name, path / f"{name}.py"))):
+        return True
+    package = path / "__init__.py"  # Bazel puts an empty one in every folder
+    return package.exists() and name in package.read_text(encoding="utf-8")
 
 
 missing = [
