@@ -71,6 +71,7 @@ class EngineCore:
 
     def step(self) -> bool:
         """Returns false if nothing can happen until a posted call has run."""
+        self._choose_resting()
         works, num_preempted = self._plan()
         if not works:
             return num_preempted > 0
@@ -80,10 +81,12 @@ class EngineCore:
         self._report_news(works)
         return True
 
+    def _choose_resting(self) -> None:
+        self._host_share.rest(self._choices[s] for s in self.scheduler.running if not s.loading)
+
     def _plan(self) -> tuple[list[Work], int]:
         """The step's works, and how many sequences were preempted for them."""
         self._planned_s = time.perf_counter()
-        self._host_share.rest(self._choices[s] for s in self.scheduler.running if not s.loading)
         plan = self.scheduler.plan()
         self.counts["preemptions"] += plan.num_preempted
         works = self._assign(plan)

@@ -31,6 +31,7 @@ class OverlappedCore(EngineCore):
     _flight: _Flight | None = None
 
     def step(self) -> bool:
+        self._choose_resting()
         if self.scheduler.must_preempt():
             self._land()  # which may free blocks, and leaves no victim with a token unread
         flight = self._flight

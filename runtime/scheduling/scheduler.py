@@ -1,6 +1,7 @@
 """Decides what each step computes. A pure state machine: it runs nothing and reads no clock."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 
 from hloserve.runtime.scheduling.block_pool import BlockPool
@@ -42,11 +43,13 @@ class Scheduler:
         sequence.block_ids, sequence.num_computed, sequence.loading = [], 0, False
 
     def must_preempt(self) -> bool:
-        """Whether the next plan lacks blocks for the running sequences' newest tokens."""
+        """Whether the next plan lacks blocks for the newest tokens, or a row for a newcomer."""
         missing = sum(self._blocks_for(each.length) - len(each.block_ids) for each in self.running)
-        return missing > self._pool.num_free
+        return missing > self._pool.num_free or self._unfair_holder() is not None
 
     def plan(self) -> Plan:
+        if holder := self._unfair_holder():
+            self._preempt(holder)
         num_preempted = self._grow_running()
         budget, prompts = Budget(self._limits), {}
         for sequence in self.running:
@@ -56,12 +59,12 @@ class Scheduler:
                 budget.take_decode(sequence)
             elif sequence.num_pending:
                 prompts[sequence] = sequence.num_pending
-        if not num_preempted and len(self.running) < self._limits.max_rows:
+        if not num_preempted and self.waiting:
             prompts |= self._newcomers()
         if prompts:
             self._share(budget, prompts)
         chunks = sorted(budget.chunks.values(), key=lambda chunk: chunk.num_tokens > 1)
-        return Plan(chunks, num_preempted, budget.tokens, budget.logits)
+        return Plan(chunks, num_preempted + bool(holder), budget.tokens, budget.logits)
 
     def make_room(self, chunk: Chunk, num_drafts: int) -> Chunk:
         """Covers up to that many tokens past a chunk that ends its sequence, with free blocks."""
@@ -102,11 +105,30 @@ class Scheduler:
             while sequence.block_ids and not self._cover(sequence, sequence.length):
                 # A loader keeps its blocks to its end, so preempting for those would free nothing.
                 holders = (other for other in reversed(self.running) if not other.loading)
-                victim = max(holders, key=lambda other: other.priority)
-                self.remove(victim)
-                self.add(victim, first=True)
+                self._preempt(max(holders, key=lambda other: other.priority))
                 num_preempted += 1
         return num_preempted
+
+    def _preempt(self, sequence: TokenSequence) -> None:
+        self.remove(sequence)
+        self.add(sequence, first=True)
+
+    def _unfair_holder(self) -> TokenSequence | None:
+        """With every row taken, the one to give to a caller who has at least two fewer."""
+        if len(self.running) < self._limits.max_rows or not self.waiting:
+            return None
+        held = Counter(each.caller for each in self.running)
+        if max(held.values()) < 2 or (found := next(self._startable(), None)) is None:
+            return None
+        newcomer, _ = found
+        holders = [
+            each
+            for each in reversed(self.running)
+            if held[each.caller] > held[newcomer.caller] + 1
+            and each.priority >= newcomer.priority
+            and not each.loading
+        ]
+        return max(holders, key=lambda each: (each.priority, held[each.caller]), default=None)
 
     def _cover(self, sequence: TokenSequence, num_tokens: int) -> bool:
         missing = self._blocks_for(num_tokens) - len(sequence.block_ids)
@@ -132,12 +154,17 @@ class Scheduler:
             if not sequence.loading:
                 budget.take_prompt(sequence, share=1 if turn else 0.5)
 
+    def _startable(self) -> Iterator[tuple[TokenSequence, list[int]]]:
+        """Those near the head of the queue that wait only for room, with their cached blocks."""
+        held, most = Counter(each.caller for each in self.running), self._limits.max_rows
+        for sequence in islice(self.waiting.in_turn(held, most), most):
+            if not sequence.resting and (hits := self._hits(sequence)) is not None:
+                yield sequence, hits
+
     def _newcomers(self) -> dict[TokenSequence, int]:
-        """Those near the head of the queue that could start, with the tokens they would compute."""
+        """Those whose turn it is for the free rows, with the tokens they would compute."""
         found = {}
-        for sequence in islice(self.waiting, self._limits.max_rows):
-            if sequence.resting or (hits := self._hits(sequence)) is None:
-                continue
+        for sequence, hits in islice(self._startable(), self._limits.max_rows - len(self.running)):
             if not self._fits(sequence, hits):
                 break  # those behind it would take the room that it is waiting for
             found[sequence] = sequence.length - len(hits) * self._block_size

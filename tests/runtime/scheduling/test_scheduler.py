@@ -33,6 +33,10 @@ def run(scheduler):
     return plan
 
 
+def waiting(scheduler):
+    return list(scheduler.waiting.in_turn(Counter(), 1000))
+
+
 def spans(plan):
     return [(chunk.start, chunk.end) for chunk in plan.chunks]
 
@@ -59,7 +63,7 @@ def test_request_waits_until_all_of_it_fits():
     scheduler, _ = make(num_blocks=6)
     first, second = add(scheduler, range(6)), add(scheduler, range(100, 120))
     run(scheduler)
-    assert list(scheduler.waiting) == [second]
+    assert waiting(scheduler) == [second]
     scheduler.remove(first)
     assert spans(run(scheduler)) == [(0, 8)]
 
@@ -70,7 +74,7 @@ def test_newest_is_preempted_and_recomputed_before_it_decodes_again():
     while not (plan := run(scheduler)).num_preempted:
         pass
     assert [chunk.sequence for chunk in plan.chunks] == [old]
-    assert list(scheduler.waiting) == [new]
+    assert waiting(scheduler) == [new]
     while len(old.token_ids) < 16:  # which evicts all that the preempted one had cached
         run(scheduler)
     scheduler.remove(old)
@@ -188,7 +192,28 @@ def test_a_higher_priority_is_preempted_first_however_old():
     add(scheduler, [3, 4])
     while not run(scheduler).num_preempted:
         pass
-    assert list(scheduler.waiting) == [old]
+    assert waiting(scheduler) == [old]
+
+
+def test_a_caller_with_every_row_gives_up_a_fair_share_and_no_more():
+    scheduler = make_large()
+    for index in range(100):
+        add(scheduler, [index], caller="many")
+    run(scheduler)
+    one = add(scheduler, range(20), caller="one")
+    assert scheduler.must_preempt() and one in sizes(run(scheduler))
+    for index in range(50):
+        add(scheduler, [index], caller="more")
+    assert sum(run(scheduler).num_preempted for _ in range(30)) == 3
+    assert Counter(each.caller for each in scheduler.running) == {"many": 4, "one": 1, "more": 3}
+
+
+def test_a_row_is_not_given_up_to_a_less_urgent_caller():
+    scheduler, _ = make(max_rows=2)
+    urgent = [add(scheduler, [index], priority=-1, caller=1) for index in range(2)]
+    run(scheduler)
+    add(scheduler, [5], caller=2)
+    assert list(sizes(run(scheduler))) == urgent
 
 
 def test_freed_blocks_are_reused_before_untouched_ones():
@@ -234,9 +259,10 @@ class Serving(RuleBasedStateMachine):
         score=st.booleans(),
         load=st.booleans(),
         priority=st.integers(0, 1),
+        caller=st.sampled_from([0, 0, 0, 1, 2]),
     )
-    def arrive(self, prompt, repeat, new, salt, score, load, priority):
-        sequence = add(self.scheduler, prompt * repeat, salt, score, priority)
+    def arrive(self, prompt, repeat, new, salt, score, load, priority, caller):
+        sequence = add(self.scheduler, prompt * repeat, salt, score, priority, caller)
         self.salts[sequence], self.next_logit[sequence] = salt, sequence.next_logit
         self.final_length[sequence] = min(len(prompt) * repeat + new, self.pool.num_blocks * BLOCK)
         if load:
@@ -277,8 +303,12 @@ class Serving(RuleBasedStateMachine):
 
     def step(self, drafted, accepted):
         was_running = set(self.scheduler.running)
-        plan = self.scheduler.plan()
-        assert not plan.num_preempted or set(self.scheduler.running) < was_running
+        was_foreseen, plan = self.scheduler.must_preempt(), self.scheduler.plan()
+        assert (
+            was_foreseen
+            == bool(plan.num_preempted)
+            == bool(was_running - set(self.scheduler.running))
+        )
         assert plan.chunks == sorted(plan.chunks, key=lambda chunk: chunk.num_tokens > 1)
         chunks, spare = [], min(plan.spare_tokens, plan.spare_logits)
         for chunk in plan.chunks:
@@ -320,7 +350,7 @@ class Serving(RuleBasedStateMachine):
         holders = [sequence.block_ids for sequence in self.final_length]
         holders += self.leases + [block_ids for *_, block_ids in self.loads]
         self.pool.audit(block_id for block_ids in holders for block_id in block_ids)
-        queued = Counter([*self.scheduler.running, *self.scheduler.waiting])
+        queued = Counter([*self.scheduler.running, *waiting(self.scheduler)])
         assert queued == Counter(list(self.final_length))
 
     def teardown(self):
