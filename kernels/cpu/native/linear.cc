@@ -82,8 +82,8 @@ template <class R, int kRows>
 void MultiplyStreaming(const Work& work, int64_t task) {
   constexpr int kStreams = StreamsFor<R>(kRows);
   const Matrix& matrix = work.op.matrix;
-  int64_t panels = matrix.num_panels(), steps = work.num_tasks / work.shares, share = task / steps;
-  int64_t first = panels * share / work.shares + task % steps;
+  uint32_t steps = uint32_t(work.num_tasks) / uint32_t(work.shares), share = uint32_t(task) / steps;
+  int64_t panels = matrix.num_panels(), first = panels * share / work.shares + task - share * steps;
   int streams = CeilDiv(panels * (share + 1) / work.shares - first, steps);
   if (streams <= 0) return;
   R readers[kStreams];
@@ -194,7 +194,8 @@ void ForAll(int threads, std::span<const Work> works, auto count, auto run) {
 
 void Run(std::span<const Linear> ops, int threads) {
   thread_local Scratch scratch;
-  std::vector<Work> works;
+  thread_local std::vector<Work> works;
+  works.clear();
   int64_t input_bytes = 0, num_inputs = 0;
   for (const Linear& op : ops) {
     Require(op.matrix.outputs == MatrixOutputs(op.activation, op.width),
