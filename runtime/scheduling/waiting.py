@@ -20,7 +20,8 @@ class WaitingQueue:
         return bool(self._by_priority)
 
     def __contains__(self, sequence: TokenSequence) -> bool:
-        return sequence in self._by_priority.get(sequence.priority, {}).get(sequence.caller, ())
+        lines = self._by_priority.get(sequence.priority)
+        return lines is not None and sequence in lines.get(sequence.caller, ())
 
     def in_turn(self, rows_held: Counter[object], num_callers: int) -> Iterator[TokenSequence]:
         """By priority, then whose caller would hold the fewest rows, of the earliest callers."""
