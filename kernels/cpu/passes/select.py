@@ -17,20 +17,9 @@ def select_early(module: mlir.Module) -> Outcome:
         indices = select.operands[1]
         if mlir.producer(indices) or not (tail := _tail(module, select.op)):
             continue
-        inside = {op.results[0] for op in tail}
-        selected: dict[Value, Value] = {}
+        narrow = {op.results[0]: op.results[0] for op in tail}
         for op in tail:
-            for at, operand in list(enumerate(op.operands))[bool(as_call(op)) :]:
-                if operand not in inside and operand not in selected:
-                    type = _narrowed(operand, indices)
-                    selected[operand] = emit(
-                        op, select.kernel, [operand, indices], [type], {}
-                    ).op.result
-                op.operands[at] = selected.get(operand, operand)
-            op.results[0].set_type(mlir.to_ir(_narrowed(op.results[0], indices)))
-            if as_call(op):
-                with ir.InsertionPoint(op):
-                    op.operands[0] = mlir.constant(mlir.type_of(indices).shape)
+            _narrow(op, indices, narrow)
         mlir.replace(select.op, select.operands[:1])
         outcome.changes["ops that compute only the rows with logits"] += len(tail)
     return outcome
@@ -45,6 +34,21 @@ def _tail(module: mlir.Module, select: Operation) -> list[Operation]:
             if users and all(user in found for user in users):
                 found.append(op)
     return found[:0:-1]
+
+
+def _narrow(op: Operation, indices: Value, narrow: dict[Value, Value]) -> None:
+    """Retypes an op for the chosen rows. `narrow` has each value's form with only those."""
+    is_call = as_call(op) is not None
+    for at, operand in enumerate(list(op.operands)):
+        if is_call and at == 0:  # its count of rows
+            with ir.InsertionPoint(op):
+                op.operands[0] = mlir.constant(mlir.type_of(indices).shape)
+            continue
+        if operand not in narrow:
+            types = [_narrowed(operand, indices)]
+            narrow[operand] = emit(op, Op.SELECT_ROWS, [operand, indices], types, {}).op.result
+        op.operands[at] = narrow[operand]
+    op.results[0].set_type(mlir.to_ir(_narrowed(op.results[0], indices)))
 
 
 def _narrowed(value: Value, indices: Value) -> TensorType:
