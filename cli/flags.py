@@ -70,7 +70,10 @@ SESSION = Group(
         _integer("max_model_len", "The longest prompt plus reply. Default: the most that fits."),
         _integer("max_num_seqs", "The most sequences in a step."),
         _integer("max_num_batched_tokens", "The most tokens in a step."),
-        _integer("num_blocks", "Blocks in the KV pool. Default: from the available memory."),
+        _integer(
+            "kv_cache_memory_bytes", "The KV pool's size. Default: from the available memory."
+        ),
+        _integer("num_blocks", "Or its size in blocks."),
         BLOCK_SIZE,
         _integer("slice_byte_size", "Bytes of one block in one layer, for flat KV buffers."),
         _choice("role", "This worker's part when prefill and decode are split."),

@@ -71,7 +71,8 @@ def _describe(
 
 
 def _fields(config: SessionConfig) -> dict[str, Any]:
-    derived = ("request_distribution_index", "num_layers", "full_batch_size")
+    derived: tuple[str, ...] = ("request_distribution_index", "num_layers", "full_batch_size")
+    derived += ("num_blocks", "pool_bytes")
     return {name: getattr(config, name) for name in derived} | dataclasses.asdict(config)
 
 
@@ -138,6 +139,8 @@ def _parameter_rows(parameters: list[dict[str, Any]]) -> list[list[Any]]:
 
 
 def _brief(value: Any) -> Any:
+    if isinstance(value, dict):
+        return ", ".join(f"{count} {name}" for name, count in value.items())
     if not isinstance(value, tuple):
         return value
     return (

@@ -2,16 +2,18 @@
 
 import enum
 
-FORMAT_VERSION = 1  # of bundles
+FORMAT_VERSION = 2  # of bundles
 MANIFEST_FILE = "manifest.json"  # the format version, and checksums
 WEIGHTS_FILE = "weights.safetensors"
 PROGRAM_FILES = ("program.mlirbc", "program.mlir", "program.hlo", "program.hlo.pb")
 
 NAME_ATTRIBUTE = "hloserve.name"  # a string on an entry parameter; wins over its location
-CONTEXT_ATTRIBUTE = "hloserve.max_model_len"  # an integer on the module
+# Fields of `Signature` that a module states, each as the attribute `hloserve.NAME`.
+MODULE_FACTS = ("max_model_len", "default_model_len", "window")
 OP_ATTRIBUTE = "hloserve.op"  # `Mark.to_json()`, on a function that also has `no_inline`
 
 BLOCK_SIZE_MULTIPLE = 16  # attention kernels load this many positions at once
+DEFAULT_BLOCK_SIZE = 32
 
 
 class Role(enum.StrEnum):
@@ -24,6 +26,36 @@ class Role(enum.StrEnum):
     BLOCK_TABLES = "block_tables"
     REQUEST_DISTRIBUTION = "request_distribution"
     LOGITS_INDICES = "logits_indices"
+    WINDOW_BLOCK_TABLES = "window_block_tables"
+    STATE_READS = "state_reads"
+    STATE_WRITES = "state_writes"
+
+
+class CacheKind(enum.StrEnum):
+    """What a donated buffer holds. Buffers of one kind share their block ids."""
+
+    PAGED = "paged"  # every token
+    WINDOWED = "windowed"  # the last tokens
+    STATE = "state"  # one value for all tokens so far
+
+
+# A buffer is of a kind if the program has those roles, and the buffer's name has that word.
+CACHE_ROLES = {
+    CacheKind.WINDOWED: (Role.WINDOW_BLOCK_TABLES,),
+    CacheKind.STATE: (Role.STATE_READS, Role.STATE_WRITES),
+}
+CACHE_NAMES = {
+    CacheKind.PAGED: "kv_caches",
+    CacheKind.WINDOWED: "window_caches",
+    CacheKind.STATE: "state_caches",
+}
+OPTIONAL_ROLES = frozenset(role for roles in CACHE_ROLES.values() for role in roles)
+MAX_DRAFT_SLOTS = 8  # that one step's drafts may take, since each evicts a saved state
+
+
+def window_blocks(window: int, block_size: int) -> int:
+    """The most that a decode holds: its block, the one before, and the window behind that."""
+    return -(-(window - 1) // block_size) + 2
 
 
 class Shard(enum.StrEnum):

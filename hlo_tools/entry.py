@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import CONTEXT_ATTRIBUTE, NAME_ATTRIBUTE, OP_ATTRIBUTE
+from hloserve.hlo_tools.contract import MODULE_FACTS, NAME_ATTRIBUTE, OP_ATTRIBUTE
 from hloserve.hlo_tools.mlir import Module, Operation, Value, ir
 from hloserve.hlo_tools.ops import Mark
 from hloserve.hlo_tools.signature import Parameter, Signature
@@ -24,9 +24,8 @@ def read_signature(module: Module) -> Signature:
         name = name or _located_name(module, argument)
         parameters.append(Parameter(argument.arg_number, name, mlir.type_of(argument), alias, axis))
     results = tuple(map(mlir.from_ir, entry.type.results))
-    return Signature(
-        tuple(parameters), results, mlir.attribute(module.operation, CONTEXT_ATTRIBUTE)
-    )
+    facts = {name: mlir.attribute(module.operation, f"hloserve.{name}") for name in MODULE_FACTS}
+    return Signature(tuple(parameters), results, **facts)
 
 
 def write_parameters(module: Module, parameters: tuple[Parameter, ...]) -> None:
@@ -72,11 +71,25 @@ def marked_calls(module: Module) -> Iterator[tuple[Operation, Mark]]:
             yield op, mark
 
 
-def has_private_pool(attention: Operation) -> bool:
-    """Whether no other op sees this marked call's pool, so that its layout is free to change."""
-    pool, updated = attention.operands[3], attention.results[1]
-    is_returned = [user.name for user in mlir.users(updated)] == ["func.return"]
-    return mlir.producer(pool) is None and len(mlir.users(pool)) == 1 and is_returned
+def private_pools(module: Module) -> set[Value]:
+    """The pools that marked calls return, where only calls of one kind see that pool.
+
+    Its layout is then theirs to change. Layers that share a pool hand it on, one to the next.
+    """
+    chains: dict[Value, list[tuple[Operation, Mark]]] = {}  # by the pool that they end with
+    for op, mark in marked_calls(module):
+        if mark.op.pool is None:
+            continue
+        pool = op.operands[mark.op.pool]
+        if len(mlir.users(pool)) == 1 and (mlir.producer(pool) is None or pool in chains):
+            chains[op.results[1]] = [*chains.pop(pool, []), (op, mark)]
+    return {
+        op.results[1]
+        for last, chain in chains.items()
+        if [user.name for user in mlir.users(last)] == ["func.return"]
+        and len({(mark.op, mark.shard, len(op.operands)) for op, mark in chain}) == 1
+        for op, _ in chain
+    }
 
 
 def _located_name(module: Module, argument: Value) -> str | None:

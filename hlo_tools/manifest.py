@@ -24,6 +24,7 @@ class Manifest:
     bundle: Path
     files: Mapping[str, Any] = field(default_factory=dict)  # of the weights, only the header
     tensors: Mapping[str, Any] = field(default_factory=dict)
+    lacks_images: bool = False  # which its checkpoint could read
 
     @classmethod
     def read(cls, bundle: Path) -> Self:
@@ -37,7 +38,7 @@ class Manifest:
             case {"format_version": int(version), **rest} if version >= 1:
                 match rest.get("checksums", {"files": {}, "tensors": {}}):
                     case {"files": dict(files), "tensors": dict(tensors)}:
-                        return cls(bundle, files, tensors)
+                        return cls(bundle, files, tensors, bool(rest.get("lacks_images")))
         raise HloserveError(f'{path} must be JSON such as {{"format_version": {FORMAT_VERSION}}}')
 
     def has_changed(self, name: str) -> bool:
@@ -60,10 +61,11 @@ class Manifest:
         )
 
 
-def write_manifest(bundle: Path, tensors: Mapping[str, str]) -> None:
+def write_manifest(bundle: Path, tensors: Mapping[str, str], lacks_images: bool) -> None:
     """Covers the files that `bundle` now holds. `tensors` has the checksum of each weight."""
     files = {path.name: file_checksum(path) for path in sorted(bundle.iterdir())}
     fields = {"format_version": FORMAT_VERSION, "checksums": {"files": files, "tensors": tensors}}
+    fields |= {"lacks_images": True} if lacks_images else {}
     (bundle / MANIFEST_FILE).write_text(json.dumps(fields, indent=1) + "\n")
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools import reference
+from hloserve.hlo_tools import reference, reference_attention, reference_state
 from hloserve.hlo_tools.contract import Shard
 from hloserve.hlo_tools.signature import DTYPES, FLOATS
 
@@ -38,12 +38,23 @@ class Form:
         return [axis.strip("[]") for axis in self.axes if has_all or "[" not in axis]
 
 
+_PAGES = (
+    "query_start_loc: i32 R+1, seq_lens: i32 R, block_tables: i32 R P, request_distribution: i32 3"
+)
+_SLOTS = (
+    "query_start_loc: i32 R+1, state_reads: i32 R, state_writes: i32 T, request_distribution: i32 3"
+)
+
+
 class Op(enum.StrEnum):
     """Each entry has the op's reference, its operands, its result, and how it may be sharded.
 
     A shard names the axis to cut in every operand that has it. If the result has it too, each
     device makes a part, and otherwise a term of a sum. An op with an axis under `Shard.NONE` is cut
     whenever its operands are. The reference's keywords are the op's attributes.
+
+    Rows meet in an op that has a pool, as the operands named for roles direct. Its second result is
+    the updated pool.
     """
 
     body: Callable[..., Any]
@@ -71,9 +82,15 @@ class Op(enum.StrEnum):
         "f32 T N",
         {Shard.COLUMN: "N", Shard.ROW: "K"},
     )
+    HEAD_LINEAR = (
+        reference.head_linear,
+        "x: f32 T H K, weight: weight H N K",
+        "f32 T H N",
+        {Shard.COLUMN: "H"},
+    )
     RMS_NORM = (
         reference.rms_norm,
-        "x: f32 T [H] D, weight: weight D",
+        "x: f32 T [H] D, weight?: weight D",
         "f32 T [H] D",
         {Shard.NONE: "H"},
     )
@@ -89,20 +106,40 @@ class Op(enum.StrEnum):
         "f32 T N",
         {Shard.NONE: "N"},
     )
-    # Rows meet here, as the last four operands direct. Its second result is the updated pool.
     PAGED_ATTENTION = (
-        reference.paged_attention,
+        reference_attention.paged_attention,
         "q: f32 T H D, k: f32 T KH D, v: f32 T KH D, pool: f16 num_blocks block_size 2 KH D, "
-        "query_start_loc: i32 R+1, seq_lens: i32 R, block_tables: i32 R P, "
-        "request_distribution: i32 3",
+        f"{_PAGES}, sinks?: weight H",
         "f32 T H D",
         {Shard.HEAD: "H KH"},
     )
+    LATENT_ATTENTION = (
+        reference_attention.latent_attention,
+        f"q: f32 T H D, latent: f32 T D, pool: f16 num_blocks block_size 1 1 D, {_PAGES}",
+        "f32 T H V",
+        {Shard.HEAD: "H"},
+    )
+    GATED_DELTA = (
+        reference_state.gated_delta,
+        "q: f32 T KH K, k: f32 T KH K, v: f32 T H V, decay: f32 T H, rate: f32 T H, "
+        f"pool: f32 num_slots H K V, {_SLOTS}",
+        "f32 T H V",
+        {Shard.HEAD: "H KH"},
+    )
+    # Its `num_inputs` inputs follow, and then all that its step closes over. XLA runs its body.
+    RECURRENT = reference_state.recurrent, f"pool: f32 num_slots, {_SLOTS}", "f32 T"
     # Every device holds some columns of every expert, so routing never unbalances them.
     EXPERTS = (
         reference.experts,
         "x: f32 T D, router_logits: f32 T E, gate: weight E I D, up: weight E I D, "
         "down: weight E D I",
+        "f32 T D",
+        {Shard.EXPERT: "I"},
+    )
+    ROUTED_EXPERTS = (
+        reference.routed_experts,
+        "x: f32 T D, ids: i32 T K, shares: f32 T K, gate: weight E I D, up: weight E I D, "
+        "down: weight E D I, gate_bias?: weight E I, up_bias?: weight E I, down_bias?: weight E D",
         "f32 T D",
         {Shard.EXPERT: "I"},
     )
@@ -116,6 +153,11 @@ class Op(enum.StrEnum):
     def activations(self) -> list[Form]:
         """The operands that are not weights."""
         return [form for form in self.operands if form.kind != "weight"]
+
+    @property
+    def pool(self) -> int | None:
+        """Which operand it is."""
+        return next((i for i, form in enumerate(self.operands) if form.name == "pool"), None)
 
     def check(self, types: Sequence[tuple[str, Sequence[Any]]]) -> None:
         """Takes each operand's dtype and shape. A kernel would misread what JAX would broadcast."""

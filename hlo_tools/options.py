@@ -28,6 +28,7 @@ class SessionOptions:
     quantization: str | None = None
     threads: int | None = None
     disable_passes: tuple[str, ...] = ()
+    kv_cache_memory_bytes: int | None = None  # for all kinds of cache together
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self) if field.name != "disable_passes"):
@@ -38,6 +39,11 @@ class SessionOptions:
                     raise HloserveError(f"{name} is {value!r}; choose one of {known}")
             elif value is not None and (type(value) is not int or value < 1):
                 raise HloserveError(f"{name} is {value!r}; it must be a whole number, at least 1")
+        if self.kv_cache_memory_bytes and (self.num_blocks or self.kv_cache_batch_size):
+            raise HloserveError(
+                "kv_cache_memory_bytes sizes the KV pool, as num_blocks and kv_cache_batch_size "
+                "do; give only one"
+            )
         if len({self.full_batch_size, self.max_num_seqs} - {None}) > 1:
             raise HloserveError(
                 f"full_batch_size is {self.full_batch_size} but max_num_seqs is "

@@ -1,10 +1,11 @@
 """Finds what each parameter of a program is for, or every way in which it breaks the contract."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hloserve.hlo_tools.bundle import WeightsFile
-from hloserve.hlo_tools.contract import Role
+from hloserve.hlo_tools.contract import CACHE_NAMES, CACHE_ROLES, OPTIONAL_ROLES, CacheKind, Role
 from hloserve.hlo_tools.signature import DTYPES, FLOATS, Parameter, Signature, TensorType
 
 ROLE_TYPES = {
@@ -15,15 +16,20 @@ ROLE_TYPES = {
     Role.BLOCK_TABLES: "i32[R,P] or i32[R*P]",
     Role.REQUEST_DISTRIBUTION: "i32[3]",
     Role.LOGITS_INDICES: "i32[L]",
+    Role.WINDOW_BLOCK_TABLES: "i32[R,P] or i32[R*P]",
+    Role.STATE_READS: "i32[R]",
+    Role.STATE_WRITES: "i32[T]",
 }
-# For each role but block_tables, the size that its length gives, and by how much it exceeds it.
-_LENGTHS = {
+# For each role but the tables, the size that its length gives, and by how much it exceeds it.
+ROLE_LENGTHS = {
     Role.INPUT_IDS: ("T", 0),
     Role.INPUT_POSITIONS: ("T", 0),
     Role.QUERY_START_LOC: ("R", 1),
     Role.SEQ_LENS: ("R", 0),
     Role.REQUEST_DISTRIBUTION: ("3", 0),
     Role.LOGITS_INDICES: ("L", 0),
+    Role.STATE_READS: ("R", 0),
+    Role.STATE_WRITES: ("T", 0),
 }
 _MAX_LISTED = 8
 
@@ -32,6 +38,7 @@ _MAX_LISTED = 8
 class Scan:
     roles: Mapping[Role, Parameter]
     kv_caches: tuple[Parameter, ...]
+    cache_kinds: tuple[CacheKind, ...]  # of each of those
     weights: tuple[Parameter, ...]
     logits_output: int | None
     sizes: Mapping[str, int]  # those of T, R, P and L that the program fixes
@@ -44,13 +51,15 @@ def scan(signature: Signature, weights_file: WeightsFile | None = None) -> Scan:
     violations: list[str] = []
     sizes = {"3": 3}
     logits_output = _find_logits(signature, kv_caches, sizes, violations)
-    _check_kv_caches(kv_caches, violations)
     roles, disputed = _resolve_roles(others, weights_file or {}, sizes, violations)
+    kinds = tuple(_kind(p, roles) for p in kv_caches)
+    _check_kv_caches(kv_caches, kinds, violations)
+    _check_kinds(signature, kinds, roles, violations)
     taken = {p.index for p in (*roles.values(), *disputed)}
     weights = tuple(p for p in others if p.index not in taken)
     _check_weights(weights, weights_file, violations)
     del sizes["3"]
-    return Scan(roles, kv_caches, weights, logits_output, sizes, tuple(violations))
+    return Scan(roles, kv_caches, kinds, weights, logits_output, sizes, tuple(violations))
 
 
 def last_component(name: str) -> str:
@@ -65,14 +74,14 @@ def _implied_sizes(role: Role, type: TensorType, known: Mapping[str, int]) -> di
     """What `type` says of the sizes if it plays `role`, or None if it cannot."""
     implied: dict[str, int | None]
     match type.dims:
-        case (rows, pages) if role is Role.BLOCK_TABLES:
+        case (rows, pages) if role not in ROLE_LENGTHS:
             implied = {"R": rows, "P": pages}
-        case (length,) if role is Role.BLOCK_TABLES:
+        case (length,) if role not in ROLE_LENGTHS:
             if length is not None and (length == 0 or length % known.get("R", 1)):
                 return None
             implied = {"P": length // known["R"] if length and "R" in known else None}
         case (length,):
-            name, excess = _LENGTHS[role]
+            name, excess = ROLE_LENGTHS[role]
             implied = {name: None if length is None else length - excess}
         case _:
             return None
@@ -92,7 +101,7 @@ def _resolve_roles(
     for role in Role:
         named = [p for p in parameters if last_component(p.name or "") == role]
         if not named:
-            unnamed.append(role)
+            unnamed += [] if role in OPTIONAL_ROLES else [role]
         elif len(named) > 1:
             violations.append(
                 f"{role} is ambiguous: {_list(named)} have its name; rename all but one"
@@ -156,7 +165,38 @@ def _find_logits(
     return free[0]
 
 
-def _check_kv_caches(kv_caches: tuple[Parameter, ...], violations: list[str]) -> None:
+def _kind(buffer: Parameter, roles: Mapping[Role, Parameter]) -> CacheKind:
+    words = re.findall(r"\w+", buffer.name or "")
+    for kind, own in CACHE_ROLES.items():
+        if CACHE_NAMES[kind] in words and any(role in roles for role in own):
+            return kind
+    return CacheKind.PAGED
+
+
+def _check_kinds(
+    signature: Signature,
+    kinds: tuple[CacheKind, ...],
+    roles: Mapping[Role, Parameter],
+    violations: list[str],
+) -> None:
+    for kind, own in CACHE_ROLES.items():
+        if len({kind in kinds, *(role in roles for role in own)}) > 1:
+            violations.append(
+                f"a {kind} cache needs {' and '.join(own)}, and donated buffers named "
+                f"{CACHE_NAMES[kind]}; give all of those, or none"
+            )
+    if CacheKind.WINDOWED in kinds and not (
+        isinstance(signature.window, int) and signature.window > 0
+    ):
+        violations.append(
+            "it has windowed buffers, but states no window; give the module the integer "
+            "attribute hloserve.window"
+        )
+
+
+def _check_kv_caches(
+    kv_caches: tuple[Parameter, ...], kinds: tuple[CacheKind, ...], violations: list[str]
+) -> None:
     if not kv_caches:
         violations.append(
             "no parameter aliases an output, so there are no KV buffers; donate them with "
@@ -173,12 +213,17 @@ def _check_kv_caches(kv_caches: tuple[Parameter, ...], violations: list[str]) ->
                 f"the KV buffer {p} must be [num_blocks, block_size, …] or flat, of 32 bits or "
                 "fewer, with only its first axis symbolic; change its type"
             )
-    shaped = [p for p in kv_caches if len(p.type.dims) > 1]
-    if differing := [p for p in shaped if p.type.dims[:2] != shaped[0].type.dims[:2]]:
-        violations.append(
-            f"the KV buffers {shaped[0]} and {_list(differing)} differ in num_blocks or "
-            "block_size; give all the same first two axes"
-        )
+    for kind in CacheKind:
+        own = [p for p, each in zip(kv_caches, kinds, strict=True) if each is kind]
+        shaped = [p for p in own if len(p.type.dims) > 1]
+        if kind is not CacheKind.PAGED and shaped != own:
+            violations.append(f"a {kind} buffer is flat; give it two axes or more")
+        shared = 1 if kind is CacheKind.STATE else 2
+        if differing := [p for p in shaped if p.type.dims[:shared] != shaped[0].type.dims[:shared]]:
+            violations.append(
+                f"the KV buffers {shaped[0]} and {_list(differing)} differ in num_blocks or "
+                "block_size; give all the same leading axes"
+            )
 
 
 def _check_weights(

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import Role
+from hloserve.hlo_tools.contract import DEFAULT_BLOCK_SIZE, CacheKind, Role
 from hloserve.hlo_tools.options import SessionOptions
+from hloserve.hlo_tools.pool_sizes import Demand, Sizes, choose_sizes
 from hloserve.hlo_tools.program import Program
-from hloserve.hlo_tools.scan import scan
+from hloserve.hlo_tools.scan import ROLE_LENGTHS, Scan, scan
 from hloserve.hlo_tools.signature import DTYPES, Parameter, Signature, TensorType
 
 CPU_STEP, ACCELERATOR_STEP = {"T": 512, "R": 64}, {"T": 2048, "R": 256}
@@ -28,10 +29,13 @@ class StepShape:
 class SessionConfig:
     role_indices: Mapping[Role, int]
     kv_cache_indices: tuple[int, ...]
+    cache_kinds: tuple[CacheKind, ...]  # of each of those
     block_size: int
     slice_byte_size: tuple[int, ...]  # one block of each layer
     vocab_size: int
-    num_blocks: int
+    pool_sizes: Mapping[CacheKind, int]  # in blocks, or slots; in the order of `CacheKind`
+    pool_tokens: int  # the longest sequence that the pools hold
+    window: int
     max_model_len: int
     max_blocks_per_seq: int  # P
     max_num_batched_tokens: int  # T
@@ -48,6 +52,16 @@ class SessionConfig:
     @property
     def num_layers(self) -> int:
         return len(self.kv_cache_indices)
+
+    @property
+    def num_blocks(self) -> int:
+        """Of the first kind."""
+        return next(iter(self.pool_sizes.values()))
+
+    @property
+    def pool_bytes(self) -> int:
+        pairs = zip(self.cache_kinds, self.slice_byte_size, strict=True)
+        return sum(self.pool_sizes[kind] * size for kind, size in pairs)
 
     @property
     def full_batch_size(self) -> int:
@@ -68,7 +82,7 @@ class SessionConfig:
             raise HloserveError(f"{program.path} cannot be served:{listed}")
         assert found.logits_output is not None
 
-        block_size, slices, fixed_blocks = _block_layout(found.kv_caches, options)
+        block_size, slices, fixed = _block_layout(found, options)
         defaults = CPU_STEP if options.platform in (None, "cpu") else ACCELERATOR_STEP
         asked_seqs = options.max_num_seqs or options.full_batch_size
         if options.role == "prefill":
@@ -78,54 +92,55 @@ class SessionConfig:
         )
         seqs = _size("max_num_seqs", "R", asked_seqs, found.sizes, defaults)
         length = _context(program, options, found.sizes.get("P"), block_size)
-        pages = -(-length // block_size)
-        affordable = None if kv_budget_bytes is None else kv_budget_bytes // sum(slices)
-        if fixed_blocks is None and kv_budget_bytes is not None and kv_budget_bytes < sum(slices):
-            raise _no_room(found.weights, options, sum(slices) - kv_budget_bytes)
-        num_blocks = _pool_size(options, fixed_blocks, affordable, seqs, pages, block_size)
-        length = options.max_model_len or min(length, num_blocks * block_size)
-        pages = -(-length // block_size)
+        layers = list(zip(found.cache_kinds, slices, strict=True))
+        kinds = (kind for kind in CacheKind if kind in found.cache_kinds)
+        block_bytes = {kind: sum(size for k, size in layers if k is kind) for kind in kinds}
+        demand = Demand(
+            block_bytes, block_size, program.signature.window or 0, length, seqs, tokens
+        )
+        least_bytes = demand.bytes_of(demand.for_sequences(1, 1))
+        if not fixed and kv_budget_bytes is not None and kv_budget_bytes < least_bytes:
+            raise _no_room(found.weights, options, least_bytes - kv_budget_bytes)
+        sizes = choose_sizes(demand, options, fixed, kv_budget_bytes)
+        pool_tokens = demand.longest_sequence(sizes)
+        length = options.max_model_len or min(length, pool_tokens)
+        pages, one = -(-length // block_size), demand.for_sequences(1, length)
         return cls(
-            role_indices={role: found.roles[role].index for role in Role},
+            role_indices={role: found.roles[role].index for role in Role if role in found.roles},
             kv_cache_indices=tuple(p.index for p in found.kv_caches),
+            cache_kinds=found.cache_kinds,
             block_size=block_size,
             slice_byte_size=slices,
             vocab_size=program.signature.results[found.logits_output].dims[1] or 0,
-            num_blocks=num_blocks,
+            pool_sizes=sizes,
+            pool_tokens=pool_tokens,
+            window=demand.window,
             max_model_len=length,
             max_blocks_per_seq=found.sizes.get("P", pages),
             max_num_batched_tokens=tokens,
             max_num_seqs=seqs,
             max_num_logits=found.sizes.get("L", min(tokens, max(seqs, MIN_LOGITS))),
-            kv_cache_batch_size=num_blocks // pages,
+            kv_cache_batch_size=min(sizes[kind] // count for kind, count in one.items()),
             max_tokens=options.max_tokens,
             role=options.role,
         )
 
     def parameter_types(self, signature: Signature, shape: StepShape) -> list[TensorType]:
         """The static types of the parameters for steps up to `shape`. Fixed sizes stay."""
-        fixed = scan(signature).sizes
-        tokens, rows = fixed.get("T", shape.tokens), fixed.get("R", shape.requests)
-        lengths = {
-            Role.INPUT_IDS: tokens,
-            Role.INPUT_POSITIONS: tokens,
-            Role.QUERY_START_LOC: rows + 1,
-            Role.SEQ_LENS: rows,
-            Role.BLOCK_TABLES: rows * self.max_blocks_per_seq,
-            Role.REQUEST_DISTRIBUTION: 3,
-            Role.LOGITS_INDICES: fixed.get("L", shape.logits),
-        }
-        types = [p.type for p in signature.parameters]
+        sizes = {"T": shape.tokens, "R": shape.requests, "L": shape.logits, "3": 3}
+        sizes |= scan(signature).sizes
+        table, types = (sizes["R"], self.max_blocks_per_seq), [p.type for p in signature.parameters]
         for role, index in self.role_indices.items():
-            is_flat = len(types[index].dims) == 1
-            types[index] = TensorType(
-                "i32", (lengths[role],) if is_flat else (rows, self.max_blocks_per_seq)
-            )
-        for index, slice_bytes in zip(self.kv_cache_indices, self.slice_byte_size, strict=True):
-            dtype, (_, *rest) = types[index].dtype, types[index].dims
-            first = (
-                self.num_blocks if rest else self.num_blocks * slice_bytes // DTYPES[dtype].itemsize
-            )
+            if role in ROLE_LENGTHS:
+                name, excess = ROLE_LENGTHS[role]
+                types[index] = TensorType("i32", (sizes[name] + excess,))
+            else:
+                is_flat = len(types[index].dims) == 1
+                types[index] = TensorType("i32", (math.prod(table),) if is_flat else table)
+        buffers = zip(self.kv_cache_indices, self.cache_kinds, self.slice_byte_size, strict=True)
+        for index, kind, slice_bytes in buffers:
+            dtype, (_, *rest), count = types[index].dtype, types[index].dims, self.pool_sizes[kind]
+            first = count if rest else count * slice_bytes // DTYPES[dtype].itemsize
             types[index] = TensorType(dtype, (first, *rest))
         return types
 
@@ -143,28 +158,32 @@ def _no_room(
     size = weight_bytes(weights, options.quantization)
     if options.platform in (None, "cpu"):
         sizes = {name: weight_bytes(weights, name) for name in _QUANTIZED_BYTES}
-        ways = [f"--quantization={name} ({_memory(n)})" for name, n in sizes.items() if n < size]
+        ways = [
+            f"--quantization={name} ({describe_bytes(n)})" for name, n in sizes.items() if n < size
+        ]
     else:
         ways = ["more devices with --tensor_parallel_size", "--platform=cpu with --quantization"]
     return HloserveError(
-        f"the weights take {_memory(size)}, and running them needs {_memory(missing_bytes)} more "
-        f"memory than is free; free some, or use {' or '.join([*ways, 'a smaller model'])}"
+        f"the weights take {describe_bytes(size)}, and running them needs "
+        f"{describe_bytes(missing_bytes)} more memory than is free; free some, or use "
+        f"{' or '.join([*ways, 'a smaller model'])}"
     )
 
 
-def _memory(size_bytes: int) -> str:
+def describe_bytes(size_bytes: int) -> str:
     return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"
 
 
-def _block_layout(
-    kv_caches: tuple[Parameter, ...], options: SessionOptions
-) -> tuple[int, tuple[int, ...], int | None]:
-    """The block size, each layer's bytes a block, and the number of blocks if that is fixed."""
-    block_size, slices, counts = options.block_size, [], set()
-    for p in kv_caches:
+def _block_layout(found: Scan, options: SessionOptions) -> tuple[int, tuple[int, ...], Sizes]:
+    """The block size, each layer's bytes a block, and the numbers of blocks that are fixed."""
+    block_sizes, slices = set(), []
+    fixed: Sizes = {}
+    for p, kind in zip(found.kv_caches, found.cache_kinds, strict=True):
         first, *rest = p.type.dims
         item = DTYPES[p.type.dtype].itemsize
-        if rest:
+        if kind is CacheKind.STATE:
+            size = TensorType(p.type.dtype, tuple(rest)).size_bytes
+        elif rest:
             size = TensorType(p.type.dtype, tuple(rest)).size_bytes
             for name, actual in (("block_size", rest[0]), ("slice_byte_size", size)):
                 if getattr(options, name) not in (None, actual):
@@ -172,7 +191,7 @@ def _block_layout(
                         f"{name} is {getattr(options, name)}, but the KV buffer {p} has {actual}; "
                         f"leave --{name} out, or export the model again"
                     )
-            block_size = rest[0]
+            block_sizes.add(rest[0])
         elif options.block_size is None or options.slice_byte_size is None:
             raise HloserveError(
                 f"the KV buffer {p} is flat, so its shape gives no block layout; give "
@@ -187,11 +206,16 @@ def _block_layout(
                 )
             first = first and first * item // size
         slices.append(size)
-        counts.add(first)
-    if len(counts - {None}) > 1:
-        raise HloserveError("the KV buffers hold different numbers of blocks; give all the same")
-    assert block_size is not None
-    return block_size, tuple(slices), max(counts - {None}, default=None)  # type: ignore[type-var]
+        if first is not None and fixed.setdefault(kind, first) != first:
+            raise HloserveError(
+                "the KV buffers hold different numbers of blocks; give all the same"
+            )
+    if len(block_sizes) > 1:
+        raise HloserveError(
+            "the paged and windowed buffers differ in block_size; give all the same"
+        )
+    block_size = block_sizes.pop() if block_sizes else options.block_size
+    return block_size or DEFAULT_BLOCK_SIZE, tuple(slices), fixed
 
 
 def _size(
@@ -214,38 +238,4 @@ def _context(program: Program, options: SessionOptions, pages: int | None, block
             f"max_model_len is {options.max_model_len:,}, but the model's longest context is "
             f"{min(limits):,}; lower it"
         )
-    return options.max_model_len or min(limits)
-
-
-def _pool_size(
-    options: SessionOptions,
-    fixed: int | None,
-    affordable: int | None,
-    seqs: int,
-    pages: int,
-    block_size: int,
-) -> int:
-    asked = options.num_blocks or (options.kv_cache_batch_size or 0) * pages
-    flag = "num_blocks" if options.num_blocks else "kv_cache_batch_size"
-    if fixed is not None:
-        if asked not in (0, fixed):
-            raise HloserveError(
-                f"{flag} asks for {asked:,} blocks, but the program's pool has {fixed:,}; "
-                "leave it out"
-            )
-        return fixed
-    if affordable is None:
-        return asked or seqs * pages
-    least = asked or (pages if options.max_model_len else 1)
-    if least > affordable:
-        flag = flag if asked else "max_model_len"
-        raise HloserveError(
-            f"the KV pool needs {least:,} blocks of {block_size} tokens, but the memory that is "
-            f"free holds {affordable:,}; lower --{flag}, or free some memory"
-        )
-    # Half of the host's memory is left to other programs; JAX has already claimed its share of an
-    # accelerator's. With three significant bits, a restart with a little more or less memory finds
-    # its compiled programs in the cache.
-    share = affordable // 2 if options.platform in (None, "cpu") else affordable
-    spare = max(share.bit_length() - 3, 0)
-    return asked or min(seqs * pages, max(share >> spare << spare, least))
+    return options.max_model_len or min(program.signature.default_model_len or min(limits), *limits)

@@ -61,6 +61,8 @@ class Signature:
     parameters: tuple[Parameter, ...]
     results: tuple[TensorType, ...]
     max_model_len: int | None = None
+    default_model_len: int | None = None  # with a longer context, it computes another function
+    window: int | None = None  # the most positions that are read from a windowed buffer
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Signature":
@@ -70,4 +72,5 @@ class Signature:
             return TensorType(tensor["dtype"], tuple(tensor["dims"]))
 
         parameters = (Parameter(**p | {"type": read(p["type"])}) for p in fields["parameters"])
-        return cls(tuple(parameters), tuple(map(read, fields["results"])), fields["max_model_len"])
+        types = {"parameters": tuple(parameters), "results": tuple(map(read, fields["results"]))}
+        return cls(**{**fields, **types})

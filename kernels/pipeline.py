@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.passes.kv_bits import store_kv_as_bits
 from hloserve.hlo_tools.passes.pipeline import Outcome, Pass, Rewritten
@@ -51,7 +50,8 @@ def judge(rewritten: Rewritten) -> Verdict:
         )
     return Verdict(
         same_bits=rows is not None and not rows.plain_ops,
-        has_attention_kernel=Op.PAGED_ATTENTION in lowered.kernels and not lowered.left,
+        has_attention_kernel=any(op.pool is not None for op in lowered.kernels)
+        and not lowered.left,
         flops_per_token=sum(outcome.flops_per_token for outcome in outcomes.values()),
         warnings=warnings,
     )
@@ -89,7 +89,6 @@ def _cpu_passes(options: SessionOptions, library: Library) -> list[Pass]:
     rewrites += [fuse.fuse_gating, fuse.fuse_rotary, fuse.fuse_qkv]
     rewrites += [fuse.fold_norms, fuse.fold_residuals, select_early]
     passes = [Pass(rewrite.__name__, rewrite) for rewrite in rewrites]
-    passes.append(Pass("compile_rows", partial(compile_rows, library=library)))
     passes.append(Pass("compress_weights", compress_weights))
     if options.quantization:
         passes.append(
@@ -98,5 +97,6 @@ def _cpu_passes(options: SessionOptions, library: Library) -> list[Pass]:
     assert options.threads is not None
     return [
         *passes,
+        Pass("compile_rows", partial(compile_rows, library=library)),
         Pass("pack_weights", partial(pack_weights, library=library, threads=options.threads)),
     ]

@@ -10,7 +10,7 @@ layer(
         "layers",
         "ops",
         "marks",
-        "batch",
+        "batch | caches",
         "flax_nnx",
     ],
     visibility = [

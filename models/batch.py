@@ -16,7 +16,11 @@ class Batch(NamedTuple):
     block_tables: jax.Array  # [R, P]
     request_distribution: jax.Array  # [3]
     logits_indices: jax.Array  # [L]
+    # Only a step that has such caches gets these.
+    window_block_tables: jax.Array | None = None  # [R, P]
+    state_reads: jax.Array | None = None  # [R]
+    state_writes: jax.Array | None = None  # [T]
 
 
 # (weights, batch, one pool a layer) -> (logits, pools)
-Step = Callable[[Any, Batch, list[jax.Array]], tuple[jax.Array, Sequence[jax.Array]]]
+Step = Callable[[Any, Batch, list[Any]], tuple[jax.Array, Sequence[Any]]]

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE
+from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE, CacheKind
 from hloserve.models.batch import Batch, Step
+from hloserve.models.caches import Cache, check_caches, pool_types
 
 
 def run_eagerly(
@@ -18,7 +19,7 @@ def run_eagerly(
     weights: Any,
     prompts: Sequence[Sequence[int]],
     *,
-    kv_shapes: Sequence[tuple[int, int]],
+    kv_shapes: Sequence[Cache],
 ) -> list[np.ndarray]:
     """Returns the logits `[len(prompt), vocab]` after each token of each prompt.
 
@@ -27,6 +28,7 @@ def run_eagerly(
     """
     if not len(prompts) or not all(np.ndim(prompt) == 1 and len(prompt) for prompt in prompts):
         raise HloserveError("prompts must be a list of lists of token ids, such as [[1, 2, 3]]")
+    check_caches(kv_shapes)
     lengths = list(map(len, prompts))
     starts, pages = [0, *accumulate(lengths)], -(-max(lengths) // BLOCK_SIZE_MULTIPLE)
     fields = {
@@ -37,9 +39,12 @@ def run_eagerly(
         "block_tables": np.arange(len(prompts) * pages).reshape(-1, pages),
         "request_distribution": [0, 0, len(prompts)],
         "logits_indices": np.arange(starts[-1]),
+        "state_reads": [-1] * len(prompts),
+        "state_writes": [-1] * starts[-1],
     }
+    fields["window_block_tables"] = fields["block_tables"]
     batch = Batch(**{name: jnp.asarray(value, jnp.int32) for name, value in fields.items()})
-    blocks = (len(prompts) * pages, BLOCK_SIZE_MULTIPLE, 2)
-    pools = [jnp.zeros((*blocks, *shape), jnp.float16) for shape in kv_shapes]
+    counts = dict.fromkeys(CacheKind, len(prompts) * pages) | {CacheKind.STATE: 1}
+    pools = jax.tree.map(jnp.zeros_like, pool_types(kv_shapes, counts, BLOCK_SIZE_MULTIPLE))
     logits, _ = step(jax.tree.map(jnp.asarray, weights), batch, pools)
     return [np.asarray(logits[start:end], np.float32) for start, end in pairwise(starts)]

@@ -27,8 +27,12 @@ def mark_of(symbol: str) -> Mark | None:
 
 @functools.cache  # so that all layers share one trace and one function
 def _jit(mark_json: str) -> Callable[..., Any]:
+    return jit_marked(Mark.from_json(mark_json).run, mark_json)
+
+
+def jit_marked(run: Callable[..., Any], mark_json: str) -> Callable[..., Any]:
     def function(*operands: jax.Array) -> Any:
-        return Mark.from_json(mark_json).run(*operands)
+        return run(*operands)
 
     function.__name__ = _PREFIX + mark_json.encode().hex()
     return jax.jit(function, keep_unused=True)

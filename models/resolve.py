@@ -63,10 +63,11 @@ def _cached_bundle(model: str, folder: Path | None, block_size: int) -> Path:
     key = _export_key(folder, block_size)
 
     def build(output: Path) -> None:
-        logger.info("Exporting %s; later starts will reuse the result", model)
-        from hloserve.models.exporting.checkpoint_export import convert
+        from hloserve.models.exporting.checkpoint_export import convert, read_checkpoint
 
-        convert(folder, output, block_size)
+        read = read_checkpoint(folder)
+        logger.info("Exporting %s; later starts will reuse the result", model)
+        convert(read, output, block_size)
         if _export_key(folder, block_size) != key:
             raise HloserveError(f"{model} changed while it was being exported; try again")
 

@@ -15,12 +15,12 @@ import numpy as np
 from jax import Array, lax
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools import mlir
+from hloserve.hlo_tools import mlir, reference
 from hloserve.hlo_tools.contract import OP_ATTRIBUTE, Shard
 from hloserve.hlo_tools.entry import (
-    has_private_pool,
     marked_calls,
     parameters_by_value,
+    private_pools,
     write_parameters,
 )
 from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
@@ -28,18 +28,22 @@ from hloserve.hlo_tools.ops import Form, Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
 from hloserve.hlo_tools.signature import TensorType
 
-_POOL_HEAD_AXIS = 3
-
 
 def shard(module: mlir.Module, count: int) -> Outcome:
     marks, sharder = dict(marked_calls(module)), _Sharder(module, count)
-    attentions = [op for op, mark in marks.items() if mark.shard is Shard.HEAD]
-    if not attentions:
+    head_counts = {
+        op.operands[index].type.shape[1]
+        for op, mark in marks.items()
+        if mark.shard is Shard.HEAD
+        for index, form in enumerate(mark.op.activations)
+        if form.has_rows and {"H", "KH"} & {*form.axes}
+    }
+    if not head_counts:
         raise HloserveError(
             f"tensor_parallel_size is {count}, but the program has no attention marked to shard by "
             "head; build it from hloserve.models.ops, or leave the option out"
         )
-    for heads in {mlir.type_of(op.operands[3]).shape[_POOL_HEAD_AXIS] for op in attentions}:
+    for heads in sorted(head_counts):
         if heads % count:
             sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
             raise HloserveError(
@@ -59,6 +63,7 @@ class _Sharder:
     def __init__(self, module: mlir.Module, count: int) -> None:
         self._module, self._count, self.outcome = module, count, Outcome()
         self._parameters = parameters_by_value(module)
+        self._private = private_pools(module)
         self._functions = mlir.Functions(module, "cpu")
         self._parts: dict[Value, Value] = {}  # from a gathered value to its part, cut along axis 1
         self._uses: Counter[Value] = Counter()  # of parameters, as parts
@@ -82,9 +87,10 @@ class _Sharder:
         operands = list(op.operands)
         for index, axis in cuts.items():
             value = operands[index]
-            operands[index] = (
-                self._part(value) if forms[index].has_rows else self._parameter(value, axis)
-            )
+            if forms[index].has_rows:
+                operands[index] = self._part(value)
+            elif index != mark.op.pool or mlir.producer(value) is None:  # else it is cut already
+                operands[index] = self._parameter(value, axis)
         if _axis(mark.op.result, op.results[0], names) is not None:
             part, *pool = self._call(mark, operands)
             return [self._gather(part), *pool]
@@ -94,17 +100,20 @@ class _Sharder:
             local, is_mine = self._trace(local_ids, [ids, stablehlo.replica_id()])
             (found,) = self._call(mark, [table, local])
             return [self._sum(*self._trace(_keep_rows, [found, is_mine]))]
-        bias = [operands.pop()] if mark.op.operands[len(operands) - 1].name == "bias?" else []
+        last = mark.op.operands[len(operands) - 1].name  # a bias is added once, after the sum
+        bias = [operands.pop()] if last in ("bias?", "down_bias?") else []
         total = self._sum(*self._call(mark, operands))
+        if last == "down_bias?":
+            return self._trace(reference.add_expert_biases, [total, *bias, *operands[1:3]])
         return self._trace(jnp.add, [total, *bias]) if bias else [total]
 
     def _can_cut(self, op: Operation, mark: Mark, cuts: Mapping[int, int]) -> bool:
         if mark.shard is Shard.HEAD:  # the pool exists only in parts, so this op has no choice
-            if not has_private_pool(op):
+            if op.results[1] not in self._private:
                 raise HloserveError("tensor_parallel_size needs pools that only attention uses")
             return True
         return all(
-            op.operands[index] in self._parts
+            op.operands[index] in self._parts or mark.op is Op.HEAD_LINEAR
             if mark.op.operands[index].has_rows
             else self._divides(op.operands[index], axis)
             for index, axis in cuts.items()

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import Role
+from hloserve.hlo_tools.contract import OPTIONAL_ROLES, Role
 from hloserve.hlo_tools.entry import marks_by_symbol
 from hloserve.hlo_tools.mlir import Operation, Value
 from hloserve.hlo_tools.ops import Op
@@ -23,7 +23,7 @@ ACROSS = "it works across the token axis"
 PAIRS = "it pairs each token with other tokens"
 BY_SLOT = "it depends on a token's slot in the batch"
 _WALKS = "it takes the tokens one at a time"
-_BATCH_ROLES = [Role(form.name) for form in Op.PAGED_ATTENTION.operands[4:]]
+_DIRECTING = (Role.QUERY_START_LOC, Role.BLOCK_TABLES, *OPTIONAL_ROLES)
 
 
 class RowAnalysis:
@@ -47,8 +47,9 @@ class RowAnalysis:
 
     def known(self, op: Operation) -> Known | None:
         if op.name == "func.call" and (mark := self._marks.get(mlir.attribute(op, "callee"))):
-            pairs = zip(op.operands, mark.op.operands, strict=False)
-            return mark.op, [value for value, form in pairs if form.kind != "weight"]
+            count = len(mark.op.activations) + mark.attributes.get("num_inputs", 0)
+            weights = [i for i, form in enumerate(mark.op.operands) if form.kind == "weight"]
+            return mark.op, [v for i, v in enumerate(op.operands) if i not in weights][:count]
         return self._find_kernel(op)
 
     def lane(self, op: Operation) -> Lane | None:
@@ -142,7 +143,12 @@ class RowAnalysis:
 
     def _follow_known(self, op: Operation, kind: Op, operands: Sequence[Value]) -> list[State]:
         forms = kind.activations  # a kernel may take more, all with rows
-        by_row = [v for i, v in enumerate(operands) if i >= len(forms) or forms[i].has_rows]
+        roles = {i: Role(form.name) for i, form in enumerate(forms) if form.name in set(Role)}
+        by_row = [
+            value
+            for i, value in enumerate(operands)
+            if i >= len(forms) or (forms[i].has_rows and i not in roles)
+        ]
         states = [self.states[value] for value in by_row]
         others = [self.states[value] for value in op.operands if value not in operands]
         result = _widest(op, states + others)
@@ -151,18 +157,20 @@ class RowAnalysis:
         rows = next((state for state in states if isinstance(state, Rows)), None)
         lane = Lane(0, dict.fromkeys(range(len(by_row)), 0))
         state = result or (self._along(op, lane, by_row, rows) if rows else _fixed([lane], states))
-        if kind not in (Op.PAGED_ATTENTION, Op.SELECT_ROWS):
+        if not roles:
             return [state]
         is_selection, tokens = kind is Op.SELECT_ROWS, self.states[self.roles[Role.INPUT_IDS]]
-        roles = [Role.LOGITS_INDICES] if is_selection else _BATCH_ROLES
-        directions = list(operands[len(forms) - len(roles) : len(forms)])
+        directions = [operands[index] for index in roles]
+        strangers = [
+            role for index, role in roles.items() if not self._plays(operands[index], role)
+        ]
         if isinstance(state, Whole):
             pass
-        elif directions != [self.roles[role] for role in roles]:
+        elif strangers:
             changed = _widest(op, [self.states[value] for value in directions])
             is_directed = changed is not None and changed.reach is Reach.DIRECTED
             reach = Reach.MIXED if is_selection and not is_directed else Reach.UNKNOWN
-            state = _whole(reach, op, f"it is not directed by the batch's own {roles[0]}")
+            state = _whole(reach, op, f"it is not directed by the batch's own {strangers[0]}")
         elif isinstance(state, Rows) and (
             state != tokens or by_row[0].type.shape[0] != state.count
         ):
@@ -173,6 +181,10 @@ class RowAnalysis:
             return [state]
         is_mixed = isinstance(state, Whole) and state.reach is Reach.MIXED
         return [state, state if is_mixed else Whole(Reach.DIRECTED)]
+
+    def _plays(self, value: Value, role: Role) -> bool:
+        others = [Role.WINDOW_BLOCK_TABLES] if role is Role.BLOCK_TABLES else []
+        return any(value == self.roles[each] for each in (role, *others) if each in self.roles)
 
     def _follow_loop(self, op: Operation, carried: list[State]) -> list[State]:
         test, body = (region.blocks[0] for region in op.regions)
@@ -201,7 +213,7 @@ def describe(op: Operation, reason: str) -> PlainOp:
 
 
 def _start(role: Role, count: int) -> State:
-    if role in (Role.QUERY_START_LOC, Role.BLOCK_TABLES):
+    if role in _DIRECTING:
         return Whole(Reach.DIRECTED)
     if role in (Role.SEQ_LENS, Role.REQUEST_DISTRIBUTION):
         return Whole(Reach.MIXED, PlainOp("", None, f"it reads every request's {role}"))

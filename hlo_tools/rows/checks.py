@@ -16,8 +16,8 @@ from hloserve.hlo_tools.rows.states import Fixed, PlainOp, Reach, Whole
 from hloserve.hlo_tools.scan import scan
 
 _INSTEAD = (
-    "Tokens may meet only in ops.paged_attention; choose rows with ops.select_rows, and route them "
-    "with ops.experts"
+    "Tokens may meet only in ops.paged_attention and ops.recurrent; choose rows with "
+    "ops.select_rows, and route them with ops.experts"
 )
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from hloserve.hlo_tools.reference import locate_tokens, saturate
+from hloserve.hlo_tools.reference_attention import capped, locate_tokens, saturate
 
 KEY_TILE = 64  # starts at multiples of itself, so that chunking does not change a sum's order
 MIN_SIDE = 16  # of a Triton matmul
@@ -24,9 +24,11 @@ def paged_attention(
     seq_lens: Array,
     tables: Array,
     distribution: Array,
+    sinks: Array | None = None,
     *,
     scale: float,
     window: int,
+    soft_cap: float = 0,
     interpret: bool = False,
 ) -> tuple[Array, Array]:
     (tokens, heads, _), kv_heads, rows = q.shape, k.shape[1], len(seq_lens)
@@ -56,12 +58,20 @@ def paged_attention(
     plan = jnp.stack(
         [requests, slots, jnp.minimum(left, tile_tokens), seq_lens[requests] - left], axis=1
     )
+    sinks = jnp.full(heads, -jnp.inf) if sinks is None else sinks
     mixed = launch(
-        partial(_attend, tile_tokens=tile_tokens, group=group, scale=scale, window=window),
+        partial(
+            _attend,
+            tile_tokens=tile_tokens,
+            group=group,
+            scale=scale,
+            window=window,
+            soft_cap=soft_cap,
+        ),
         jax.ShapeDtypeStruct(q.shape, q.dtype),
         grid=(len(tiles), kv_heads),
         name="hloserve_paged_attention",
-    )(saturate(q, pool.dtype), pool, tables, plan)
+    )(saturate(q, pool.dtype), pool, tables, plan, sinks.astype(jnp.float32))
     is_real = jnp.arange(tokens) < starts[distribution[2]]
     return jnp.where(is_real[:, None, None], mixed, 0), pool
 
@@ -87,12 +97,14 @@ def _attend(
     pool_ref: Any,
     tables_ref: Any,
     plan_ref: Any,
+    sinks_ref: Any,
     out_ref: Any,
     *,
     tile_tokens: int,
     group: int,
     scale: float,
     window: int,
+    soft_cap: float,
 ) -> None:
     tile, kv_head = pl.program_id(0), pl.program_id(1)
     request, slot, count, first = (plan_ref[tile, field] for field in range(4))
@@ -125,7 +137,7 @@ def _attend(
         is_seen = keys[None, :] <= positions
         if window:
             is_seen &= keys[None, :] > positions - window
-        scores = jnp.where(is_seen, _dot(q, k.T) * scale, -jnp.inf)
+        scores = jnp.where(is_seen, capped(_dot(q, k.T) * scale, soft_cap), -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=1))
         decay, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak[:, None])
         mixed = mixed * decay[:, None] + _dot(weights.astype(v.dtype), v)
@@ -133,7 +145,9 @@ def _attend(
 
     zeros = jnp.zeros(len(q), jnp.float32)
     start = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros(q.shape, jnp.float32))
-    _, total, mixed = lax.fori_loop(low // KEY_TILE, pl.cdiv(high, KEY_TILE), add_keys, start)
+    peak, total, mixed = lax.fori_loop(low // KEY_TILE, pl.cdiv(high, KEY_TILE), add_keys, start)
+    member = jnp.minimum(jnp.arange(len(q)) % group, real_group - 1)
+    total += jnp.exp(triton.load(sinks_ref.at[kv_head * real_group + member]) - peak)
     triton.store(out_ref.at[place], mixed / total[:, None], mask=is_real)
 
 

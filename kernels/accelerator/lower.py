@@ -12,15 +12,15 @@ from jax import Array
 
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.entry import (
-    has_private_pool,
     marked_calls,
+    private_pools,
     read_signature,
     write_parameters,
 )
 from hloserve.hlo_tools.mlir import Operation, ir
 from hloserve.hlo_tools.ops import Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Outcome
-from hloserve.hlo_tools.reference import saturate
+from hloserve.hlo_tools.reference_attention import saturate
 
 
 def lower_for_accelerator(module: mlir.Module, platform: str) -> Outcome:
@@ -34,7 +34,8 @@ def lower_for_accelerator(module: mlir.Module, platform: str) -> Outcome:
                 lowering.tpu_attention(op, mark)
             case Op.PAGED_ATTENTION:
                 lowering.gpu_attention(op, mark)
-            case Op.EXPERTS:  # XLA fuses the remaining small ops well
+            # XLA fuses the remaining small ops well.
+            case Op.EXPERTS | Op.ROUTED_EXPERTS | Op.LATENT_ATTENTION | Op.GATED_DELTA:
                 lowering.outcome.left[f"{mark.op}: only the CPU has a kernel for it"] += 1
     write_parameters(module, tuple(lowering.parameters))
     return lowering.outcome
@@ -44,6 +45,7 @@ class _Lowering:
     def __init__(self, module: mlir.Module, platform: str) -> None:
         self.outcome, self.parameters = Outcome(), list(read_signature(module).parameters)
         self._platform, self._functions = platform, mlir.Functions(module, platform)
+        self._private = private_pools(module)
         self._results = mlir.function(module).type.results
 
     def linear(self, op: Operation, mark: Mark) -> None:
@@ -64,17 +66,17 @@ class _Lowering:
         from hloserve.kernels.accelerator import tpu_attention as tpu
 
         pool = op.operands[3]
-        reason = (
-            tpu.obstacle(mlir.type_of(pool)) if has_private_pool(op) else "other ops use its pool"
-        )
-        if reason:
+        is_first = mlir.producer(pool) is None  # of the layers that share it
+        reason = tpu.obstacle(mlir.type_of(op.results[1]), has_sinks=len(op.operands) > 8)
+        if reason := reason if op.results[1] in self._private else "other ops use its pool":
             self.outcome.left[f"{mark.op}: {reason}"] += 1
             return
-        pool.set_type(mlir.to_ir(tpu.pool_type(mlir.type_of(pool))))
-        index = ir.BlockArgument(pool).arg_number
-        if self.parameters[index].shard_axis is not None:
-            self.parameters[index] = replace(self.parameters[index], shard_axis=tpu.HEAD_AXIS)
-        self.outcome.changes["KV buffers laid out for the TPU"] += 1
+        if is_first:
+            pool.set_type(mlir.to_ir(tpu.pool_type(mlir.type_of(pool))))
+            index = ir.BlockArgument(pool).arg_number
+            if self.parameters[index].shard_axis is not None:
+                self.parameters[index] = replace(self.parameters[index], shard_axis=tpu.HEAD_AXIS)
+            self.outcome.changes["KV buffers laid out for the TPU"] += 1
         with tpu.lowering_device():
             self._replace(op, mark, tpu.paged_attention)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
-from hloserve.hlo_tools.reference import locate_tokens
+from hloserve.hlo_tools.reference_attention import locate_tokens
 from hloserve.hlo_tools.signature import TensorType
 
 HEAD_AXIS = 2
@@ -19,7 +19,9 @@ def pool_type(contract: TensorType) -> TensorType:
     return TensorType("bf16", (num_blocks, block_size, 2 * kv_heads, head_dim))
 
 
-def obstacle(contract: TensorType) -> str | None:
+def obstacle(contract: TensorType, has_sinks: bool) -> str | None:
+    if has_sinks:
+        return "the TPU kernel has no sinks"
     *_, kv_heads, head_dim = contract.shape
     if head_dim % 128 or (kv_heads not in (1, 2, 4) and kv_heads % 8):
         return "the TPU kernel needs heads of 128 or 256, and 1, 2, 4 or a multiple of 8 KV heads"
@@ -38,6 +40,7 @@ def paged_attention(
     *,
     scale: float,
     window: int,
+    soft_cap: float = 0,
 ) -> tuple[Array, Array]:
     places = locate_tokens(len(q), pool, starts, seq_lens, tables, distribution[2])
     kv = jnp.stack([k, v], axis=2).reshape(len(q), *pool.shape[2:])
@@ -46,7 +49,13 @@ def paged_attention(
     # The kernel looks its tuned tiles up by the device, so without one it needs them given.
     tiles = {} if _has_tpu() else {"num_kv_pages_per_block": 1, "num_queries_per_block": 32}
     mixed = ragged_paged_attention(
-        q.astype(pool.dtype), pool, *batch, sm_scale=scale, sliding_window=window or None, **tiles
+        q.astype(pool.dtype),
+        pool,
+        *batch,
+        sm_scale=scale,
+        sliding_window=window or None,
+        soft_cap=soft_cap or None,
+        **tiles,
     )
     is_real = jnp.arange(len(mixed)) < starts[distribution[2]]
     return jnp.where(is_real[:, None, None], mixed, 0).astype(q.dtype), pool

@@ -4,11 +4,14 @@ import functools
 import importlib
 import pkgutil
 from pathlib import Path
+from typing import Any
 
 from hloserve.common.errors import HloserveError
 from hloserve.common.text_files import read_json
+from hloserve.models.layers.architecture import Architecture, Rules
 from hloserve.models.layers.config import DecoderConfig
-from hloserve.models.layers.decoder import Architecture, Decoder
+from hloserve.models.layers.decoder import Decoder
+from hloserve.models.layers.rope import section_of
 
 
 @functools.cache
@@ -24,14 +27,14 @@ def read_config(path: Path) -> DecoderConfig:
     """Reads config.json as its architecture does, refusing what is not implemented."""
     raw = read_json(path)
     try:
-        architecture = _find(raw.get("model_type"), raw.get("architectures"))
+        fields = _text_fields(raw)
         for name in ("quantization_config", "quantization", "compression_config"):
-            if raw.get(name):
+            if raw.get(name) or fields.get(name):
                 raise HloserveError(
                     f"the checkpoint is already quantised (it has {name}); use the original bf16 "
                     "or f16 checkpoint, with --quantization=int8 or int4 to make it small"
                 )
-        return architecture.config.from_json(raw)
+        return architectures()[fields["model_type"]].config.from_json(fields)
     except HloserveError as error:
         raise HloserveError(f"{path}: {error}") from None
 
@@ -40,16 +43,39 @@ def build_model(config: DecoderConfig) -> Decoder:
     return architectures()[config.model_type].build(config)
 
 
-def _find(model_type: object, classes: object) -> Architecture:
+def stored_rules(config: DecoderConfig) -> Rules:
+    return architectures()[config.model_type].rules(config)
+
+
+def _text_fields(raw: dict[str, Any]) -> dict[str, Any]:
+    """The settings of the text model, whose `model_type` is known."""
+    model_type, classes = raw.get("model_type"), raw.get("architectures")
+    wrappers = {name: w for each in architectures().values() for name, w in each.wrappers.items()}
     known = {name: each.names[name] for name, each in architectures().items()}
+    known |= {name: wrapper.class_name for name, wrapper in wrappers.items()}
     if (
         not isinstance(model_type, str)
         or model_type not in known
         or (classes and classes != [known[model_type]])
     ):
         raise HloserveError(
-            f"model_type {model_type!r} with architectures {classes!r} is not supported; use one "
-            f"of {', '.join(known.values())}, or write the model with hloserve.models.export "
-            "(docs/own-model.md)"
+            f"model_type {model_type!r} with architectures {classes!r} is not supported; use a "
+            f"language model of type {', '.join(sorted(known))}, or write the model with "
+            "hloserve.models.export (docs/own-model.md)"
         )
-    return architectures()[model_type]
+    if (wrapper := wrappers.get(model_type)) is None:
+        return raw
+    text = {"model_type": wrapper.text_type}
+    text |= raw["text_config"] if section_of(raw, "text_config") else {}
+    if text["model_type"] not in list(architectures()[wrapper.text_type].names):
+        raise HloserveError(
+            f"the text_config of {model_type} has model_type {text['model_type']!r}, "
+            "which is not supported"
+        )
+    # A head that is saved, and differs, is used in any case.
+    ties = {
+        each.get("tie_word_embeddings")
+        for each in (raw, text)
+        if isinstance(each.get("tie_word_embeddings"), bool)
+    }
+    return text | {"tie_word_embeddings": any(ties) if ties else wrapper.tie_word_embeddings}

@@ -1,9 +1,11 @@
 """Llama 2 and 3, and models of their shape such as SmolLM2."""
 
+from hloserve.models.layers.architecture import Architecture
 from hloserve.models.layers.attention import Attention
-from hloserve.models.layers.config import DecoderConfig, Size
-from hloserve.models.layers.decoder import Architecture, Decoder, Layer
+from hloserve.models.layers.config import DecoderConfig
+from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP
+from hloserve.models.layers.fields import Size
 
 
 class LlamaConfig(DecoderConfig):

@@ -2,15 +2,15 @@
 
 from pydantic import AliasChoices, Field
 
-from hloserve.common.errors import HloserveError
+from hloserve.models.layers.architecture import Architecture
 from hloserve.models.layers.attention import Attention
-from hloserve.models.layers.config import Size
-from hloserve.models.layers.decoder import Architecture, Decoder, Layer
+from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP, Experts, MixtureOfExperts
-from hloserve.models.layers.windows import WindowedConfig
+from hloserve.models.layers.fields import Size
+from hloserve.models.layers.windows import SwitchedWindowConfig
 
 
-class Qwen3MoeConfig(WindowedConfig):
+class Qwen3MoeConfig(SwitchedWindowConfig):
     max_position_embeddings: Size = 32768
     attention_bias: bool = False
     num_experts: int = Field(
@@ -31,26 +31,21 @@ class Qwen3MoeConfig(WindowedConfig):
 
     def check(self) -> None:
         super().check()
-        if not any(map(self.has_experts, range(self.num_hidden_layers))):
-            return
-        if self.num_experts_per_tok > self.num_experts:
-            raise HloserveError(
-                f"num_experts_per_tok is {self.num_experts_per_tok}; it must be at most "
-                f"num_experts, which is {self.num_experts}"
-            )
-        if self.activation != "silu":
-            raise HloserveError(f"hidden_act is {self.hidden_act!r}; experts support only silu")
+        if any(map(self.has_experts, range(self.num_hidden_layers))):
+            self.check_at_most("num_experts_per_tok", "num_experts")
 
 
 def build(config: Qwen3MoeConfig) -> Decoder:
     def layer(index: int) -> Layer:
         bias, window = config.attention_bias, config.window(index)
-        attention = Attention(config, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window)
+        attention = Attention(
+            config, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window, keeps_all=True
+        )
         if not config.has_experts(index):
             return Layer(config, attention, MLP(config))
-        sizes = config.num_experts, config.hidden_size, config.moe_intermediate_size
-        experts = Experts(*sizes, top_k=config.num_experts_per_tok, normalize=config.norm_topk_prob)
-        return Layer(config, attention, MixtureOfExperts(experts))
+        experts = Experts(config, config.num_experts, config.moe_intermediate_size)
+        top_k, normalize = config.num_experts_per_tok, config.norm_topk_prob
+        return Layer(config, attention, MixtureOfExperts(experts, top_k, normalize=normalize))
 
     return Decoder(config, [layer(index) for index in range(config.num_hidden_layers)])
 

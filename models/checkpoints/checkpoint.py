@@ -3,13 +3,20 @@
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from hloserve.common.errors import HloserveError
 from hloserve.common.text_files import read_json
 from hloserve.models.checkpoints.layout import INDEX_FILE, SINGLE_FILE
-from hloserve.models.checkpoints.tensors import FLOAT_DTYPES, Span, StoredTensor, read_tensors
+from hloserve.models.checkpoints.tensors import (
+    FLOAT_DTYPES,
+    FileTensor,
+    RearrangedTensor,
+    Span,
+    StoredTensor,
+    read_tensors,
+)
+from hloserve.models.layers.architecture import Rules
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -19,6 +26,10 @@ _HARMLESS = re.compile(
     r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
     r"|\.(masked_bias|[kv]_scale|kv_scale|_extra_state)$"
     r"|^(v_head|value_head|score|mtp|mtp_layers|medusa_head)\."
+)
+_PREFIX = re.compile(r"^((model|language_model|transformer)\.)+")
+_OTHER_SENSES = re.compile(
+    r"(vision_tower|visual|audio_tower|embed_(vision|audio)|multi_modal_projector)\."
 )
 
 logger = logging.getLogger(__name__)
@@ -53,15 +64,21 @@ def no_weights_error(model: str, file_names: list[str]) -> HloserveError:
 
 
 class Checkpoint:
-    """A folder's tensors, named without the `model.` that most checkpoints put in front."""
+    """A folder's tensors of the text model, named and shaped as our layers have them."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._tensors: dict[str, StoredTensor] = {}
+    def __init__(self, folder: Path, rules: Rules) -> None:
+        self._folder, self.has_images = folder, False
+        self._tensors: dict[str, FileTensor] = {}
         for path in self._weight_files():
-            for name, tensor in read_tensors(path).items():
-                if self._tensors.setdefault(name.removeprefix("model."), tensor) is not tensor:
-                    raise HloserveError(f"{folder} holds {name} twice; download its shards again")
+            for stored, whole in read_tensors(path).items():
+                if _OTHER_SENSES.match(short := _PREFIX.sub("", stored)):
+                    self.has_images = True
+                    continue
+                for name, tensor in self._apply(rules, short, whole).items():
+                    if self._tensors.setdefault(name, tensor) is not tensor:
+                        raise HloserveError(
+                            f"{folder} holds {stored} twice; download its shards again"
+                        )
 
     def tie_head(self) -> bool:
         """Drops the saved head, unless it differs from the embedding: transformers then uses it."""
@@ -78,7 +95,7 @@ class Checkpoint:
             logger.warning("tie_word_embeddings is set, but %s differs, and is used", HEAD)
         return is_same
 
-    def take(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, StoredTensor]:
+    def take(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, FileTensor]:
         """Returns the tensors of these names and shapes, and refuses any left over that matter."""
         unused = set(self._tensors)
         taken = {
@@ -92,6 +109,24 @@ class Checkpoint:
                 "the same model, or remove those tensors"
             )
         return taken
+
+    def _apply(self, rules: Rules, stored: str, whole: FileTensor) -> dict[str, FileTensor]:
+        tensors = {stored: whole}
+        for pattern, rule in rules.items():
+            for name in [name for name in tensors if re.search(pattern, name)]:
+                tensor = tensors.pop(name)
+                if isinstance(rule, str):
+                    tensors[re.sub(pattern, rule, name)] = tensor
+                    continue
+                for part, view in (rule or {}).items():
+                    try:
+                        tensors[re.sub(pattern, part, name)] = RearrangedTensor.of(tensor, view)
+                    except (ValueError, IndexError):
+                        raise HloserveError(
+                            f"{stored} in {self._folder} has shape {list(whole.shape)}, which does "
+                            "not fit its config.json; check that both come from the same model"
+                        ) from None
+        return tensors
 
     def _weight_files(self) -> list[Path]:
         folder = self._folder
@@ -107,7 +142,7 @@ class Checkpoint:
             )
         return [folder / name for name in names]
 
-    def _single(self, name: str, shape: tuple[int, ...], unused: set[str]) -> StoredTensor:
+    def _single(self, name: str, shape: tuple[int, ...], unused: set[str]) -> FileTensor:
         if name not in self._tensors:
             raise HloserveError(
                 f"{self._folder} has no tensor {name}, which its config.json calls for; check "
@@ -127,7 +162,7 @@ class Checkpoint:
         unused.discard(name)
         return tensor
 
-    def _stacked(self, name: str, shape: tuple[int, ...], unused: set[str]) -> StoredTensor:
+    def _stacked(self, name: str, shape: tuple[int, ...], unused: set[str]) -> FileTensor:
         """Joins the experts' matrices, which are saved one by one or with gate and up fused."""
         prefix, projection = name.rsplit(".", 1)
         count, rows, columns = shape
@@ -138,7 +173,7 @@ class Checkpoint:
             whole, size = fused.spans[0], fused.size_bytes // (2 * count)
             halves = range(projection == "up_proj", 2 * count, 2)
             spans = tuple(Span(whole.path, whole.start + half * size, size) for half in halves)
-            return replace(fused, shape=shape, spans=spans)
+            return StoredTensor(fused.dtype, shape, spans)
         parts = [
             self._single(f"{prefix}.{expert}.{projection}.weight", (rows, columns), unused)
             for expert in range(count)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE, PROGRAM_FILES
+from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE, DEFAULT_BLOCK_SIZE, PROGRAM_FILES
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -26,7 +26,6 @@ TOKENIZER_SOURCES = {
 TOKENIZER_FILES = frozenset(TOKENIZER_SOURCES.values())
 TEXT_FILES = (CONFIG_FILE, GENERATION_FILE, INDEX_FILE, *TOKENIZER_SOURCES)
 
-DEFAULT_BLOCK_SIZE = 32
 MAX_BLOCK_SIZE = 1024
 
 

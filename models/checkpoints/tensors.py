@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import safetensors
 
 from hloserve.common.errors import HloserveError
@@ -60,6 +61,46 @@ class StoredTensor:
                     if len(piece := file.read(size)) < size:
                         raise HloserveError(f"{span.path} shrank while being read; try again")
                     yield piece
+
+
+@dataclass(frozen=True)
+class RearrangedTensor:
+    """What `view` makes of a tensor that lies in one piece. It reads through a mapping."""
+
+    source: "StoredTensor | RearrangedTensor"
+    view: Callable[[np.ndarray], np.ndarray]
+    dtype: str
+    shape: tuple[int, ...]
+    size_bytes: int
+
+    @classmethod
+    def of(
+        cls, source: "FileTensor", view: Callable[[np.ndarray], np.ndarray]
+    ) -> "RearrangedTensor":
+        """Raises `ValueError` or `IndexError` if the view does not fit the tensor's shape."""
+        shape = view(np.empty(source.shape, np.dtype([]))).shape  # whose items take no memory
+        size_bytes = source.size_bytes * math.prod(shape) // max(math.prod(source.shape), 1)
+        return cls(source, view, source.dtype, shape, size_bytes)
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        return self.source.spans
+
+    def pieces(self) -> Iterator[bytes]:
+        items = self._mapped()
+        rows = max(PIECE_BYTES * len(items) // max(items.nbytes, 1), 1)
+        for start in range(0, len(items), rows):
+            yield items[start : start + rows].tobytes()
+
+    def _mapped(self) -> np.ndarray:
+        if isinstance(self.source, RearrangedTensor):
+            return self.view(self.source._mapped())
+        (span,), shape = self.spans, self.source.shape
+        item = f"u{span.size_bytes // math.prod(shape)}"
+        return self.view(np.memmap(span.path, item, "r", span.start, shape))
+
+
+FileTensor = StoredTensor | RearrangedTensor
 
 
 def read_tensors(path: Path) -> dict[str, StoredTensor]:

@@ -70,7 +70,10 @@ def _generation_config(source: Path) -> str:
     paths = [source / GENERATION_FILE, source / CONFIG_FILE]
     settings = read_json(paths[0]) if paths[0].exists() else {}
     for path in paths:
-        eos = read_json(path).get("eos_token_id") if path.exists() else None
+        fields = read_json(path) if path.exists() else {}
+        eos = fields.get("eos_token_id")
+        if eos is None and isinstance(text := fields.get("text_config"), dict):
+            eos = text.get("eos_token_id")
         if eos is not None and eos != []:
             ids = eos if isinstance(eos, list) else [eos]
             if not all(type(token) is int and token >= 0 for token in ids):

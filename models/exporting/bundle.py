@@ -17,7 +17,7 @@ from hloserve.hlo_tools.contract import MANIFEST_FILE, PROGRAM_FILES, WEIGHTS_FI
 from hloserve.hlo_tools.finite import FiniteCheck
 from hloserve.hlo_tools.manifest import Checksum, write_manifest
 from hloserve.models.checkpoints.layout import GENERATION_FILE, TOKENIZER_FILES
-from hloserve.models.checkpoints.tensors import DTYPES, StoredTensor, Tensor, write_tensors
+from hloserve.models.checkpoints.tensors import DTYPES, FileTensor, Tensor, write_tensors
 
 _PROGRAM_FILE = PROGRAM_FILES[0]
 _OWN_FILES = {MANIFEST_FILE, _PROGRAM_FILE, WEIGHTS_FILE, GENERATION_FILE, *TOKENIZER_FILES}
@@ -26,13 +26,17 @@ _LOCK, _NEW, _OLD = ".hloserve-lock-", ".hloserve-new-", ".hloserve-old-"
 
 
 def write_bundle(
-    folder: Path, program: bytes, tensors: Mapping[str, Tensor], texts: Mapping[str, str]
+    folder: Path,
+    program: bytes,
+    tensors: Mapping[str, Tensor],
+    texts: Mapping[str, str],
+    lacks_images: bool = False,
 ) -> None:
     checksums = _write_weights(folder / WEIGHTS_FILE, tensors, program)
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
     (folder / _PROGRAM_FILE).write_bytes(program)
-    write_manifest(folder, checksums)
+    write_manifest(folder, checksums, lacks_images)
 
 
 def _write_weights(path: Path, tensors: Mapping[str, Tensor], program: bytes) -> dict[str, str]:
@@ -43,7 +47,7 @@ def _write_weights(path: Path, tensors: Mapping[str, Tensor], program: bytes) ->
     def inspect(name: str, piece: bytes) -> None:
         tensor = tensors[name]
         values = np.frombuffer(piece, DTYPES[tensor.dtype])
-        if isinstance(tensor, StoredTensor):
+        if isinstance(tensor, FileTensor):
             checkpoint.check(name, values, tensor.spans[0].path.parent)
         else:
             own_model.check(name, values)

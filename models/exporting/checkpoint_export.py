@@ -1,9 +1,10 @@
 """Turns a Hugging Face checkpoint into a bundle."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from hloserve.common.errors import HloserveError
-from hloserve.models.architectures import build_model, read_config
+from hloserve.models.architectures import build_model, read_config, stored_rules
 from hloserve.models.checkpoints.checkpoint import Checkpoint
 from hloserve.models.checkpoints.hub import download_checkpoint
 from hloserve.models.checkpoints.layout import CONFIG_FILE, checked_block_size, is_bundle
@@ -12,6 +13,7 @@ from hloserve.models.checkpoints.text_side import read_text_files
 from hloserve.models.exporting.bundle import staged, write_bundle
 from hloserve.models.exporting.program import trace_program
 from hloserve.models.exporting.weight_tree import WeightTree
+from hloserve.models.layers.config import DecoderConfig
 
 
 def export_checkpoint(model: str, output: Path, block_size: int | None = None) -> None:
@@ -21,15 +23,26 @@ def export_checkpoint(model: str, output: Path, block_size: int | None = None) -
         source = local_folder(model) or download_checkpoint(model)
         if is_bundle(source):
             raise HloserveError(f"{model} is already a bundle; serve it, or copy the folder")
-        convert(source, folder, block_size)
+        convert(read_checkpoint(source), folder, block_size)
 
 
-def convert(source: Path, folder: Path, block_size: int) -> None:
-    """Fills an empty `folder`. Weights keep their bits, and pass through a small buffer."""
+class Source(NamedTuple):
+    config: DecoderConfig
+    checkpoint: Checkpoint
+    texts: dict[str, str]
+
+
+def read_checkpoint(source: Path) -> Source:
+    """Reads all but the weights' values."""
     require_config(source)
     config = read_config(source / CONFIG_FILE)
-    checkpoint = Checkpoint(source)
-    texts = read_text_files(source)
+    checkpoint = Checkpoint(source, stored_rules(config))
+    return Source(config, checkpoint, read_text_files(source))
+
+
+def convert(source: Source, folder: Path, block_size: int) -> None:
+    """Fills an empty `folder`. Weights keep their bits, and pass through a small buffer."""
+    config, checkpoint, texts = source
     if config.tie_word_embeddings and not checkpoint.tie_head():
         config = config.model_copy(update={"tie_word_embeddings": False})
     model = build_model(config)
@@ -41,5 +54,6 @@ def convert(source: Path, folder: Path, block_size: int) -> None:
         model.kv_shapes,
         block_size,
         config.max_model_len,
+        default_model_len=config.rope.short_context,
     )
-    write_bundle(folder, program, tensors, texts)
+    write_bundle(folder, program, tensors, texts, checkpoint.has_images)

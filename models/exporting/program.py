@@ -11,49 +11,74 @@ from jax.extend import mlir as jax_mlir
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import CONTEXT_ATTRIBUTE, NAME_ATTRIBUTE, OP_ATTRIBUTE
+from hloserve.hlo_tools.contract import (
+    CACHE_NAMES,
+    CACHE_ROLES,
+    NAME_ATTRIBUTE,
+    OP_ATTRIBUTE,
+    OPTIONAL_ROLES,
+    CacheKind,
+    Role,
+)
 from hloserve.hlo_tools.mlir import ir
 from hloserve.hlo_tools.passes.specialize import specialize_shapes
 from hloserve.hlo_tools.rows.checks import refuse_mixing, refuse_short_tables
 from hloserve.hlo_tools.signature import TensorType
 from hloserve.models.batch import Batch, Step
+from hloserve.models.caches import Cache, Window, kind_of, pool_types
 from hloserve.models.checkpoints.tensors import DTYPES, Tensor
 from hloserve.models.marks import mark_of
 
 STABLEHLO_VERSION = "1.13.0"  # the oldest supported jaxlib reads it, whichever jaxlib writes
 _TRIAL_SIZES = {"T": 61, "R": 13, "P": 11, "L": 17, "num_blocks": 19}  # for the checks
+_TRIAL_SIZES |= {"num_window_blocks": 23, "num_slots": 29}
 
 
 def trace_program(
     step: Step,
     weights: Mapping[str, Tensor],
-    kv_shapes: Sequence[tuple[int, int]],
+    kv_shapes: Sequence[Cache],
     block_size: int,
     max_model_len: int,
     keeps_lines: bool = False,
+    default_model_len: int | None = None,
 ) -> bytes:
     """Returns portable StableHLO for `step`, which gets its weights as a dictionary by name.
 
     Saved KV is found by the program's bytes, so with `keeps_lines` a moved line loses it.
     """
-    t, r, p, num_logits, num_blocks = jax.export.symbolic_shape(", ".join(_TRIAL_SIZES))
-    shapes = [(t,), (t,), (r + 1,), (r,), (r, p), (3,), (num_logits,)]
-    batch = [ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
-    pools = [ShapeDtypeStruct((num_blocks, block_size, 2, *kv), jnp.float16) for kv in kv_shapes]
+    t, r, p, num_logits, *counts = jax.export.symbolic_shape(", ".join(_TRIAL_SIZES))
+    shapes = [(t,), (t,), (r + 1,), (r,), (r, p), (3,), (num_logits,), (r, p), (r,), (t,)]
+    kinds = list(map(kind_of, kv_shapes))
+    unused = OPTIONAL_ROLES - {role for kind in kinds for role in CACHE_ROLES.get(kind, ())}
+    roles = {role: shape for role, shape in zip(Role, shapes, strict=True) if role not in unused}
+    batch = [ShapeDtypeStruct(shape, jnp.int32) for shape in roles.values()]
+    pools = pool_types(kv_shapes, dict(zip(CacheKind, counts, strict=True)), block_size)
     arrays = [ShapeDtypeStruct(tensor.shape, DTYPES[tensor.dtype]) for tensor in weights.values()]
 
-    def main(batch: list[Array], pools: list[Array], arrays: list[Array]) -> Any:
-        result = step(dict(zip(weights, arrays, strict=True)), Batch(*batch), list(pools))
+    def main(batch: list[Array], pools: list[Any], arrays: list[Array]) -> Any:
+        result = step(
+            dict(zip(weights, arrays, strict=True)),
+            Batch(**dict(zip(roles, batch, strict=True))),
+            list(pools),
+        )
         return _checked(result, pools, num_logits)
 
     jitted = jax.jit(main, donate_argnums=1, keep_unused=True)
     # With one platform there is no platform index, and the marked ops lower alike on all.
     exported = jax.export.export(jitted, platforms=["cpu"])(batch, pools, arrays)
-    names = [*Batch._fields, *(f"kv_caches[{index}]" for index in range(len(pools))), *weights]
+    buffers = (f"{CACHE_NAMES[kind]}[{index}]" for index, kind in enumerate(kinds))
+    names = [*map(str, roles), *buffers, *weights]
+    window = max((cache.window for cache in kv_shapes if isinstance(cache, Window)), default=0)
+    facts = {
+        "max_model_len": max_model_len,
+        "default_model_len": default_model_len,
+        "window": window,
+    }
     with mlir.context():
         module = mlir.parse(exported.mlir_module())
-        _annotate(module, names, max_model_len)
-        _check(module, [*batch, *pools, *arrays], max_model_len)
+        _annotate(module, names, facts)
+        _check(module, jax.tree.leaves([batch, pools, arrays]), max_model_len)
         _forget_paths(module, keeps_lines)
         # Only the mixed form can hold a unit attribute, which no_inline is.
         return jax_mlir.serialize_portable_artifact(
@@ -61,7 +86,7 @@ def trace_program(
         )
 
 
-def _checked(result: Any, pools: list[Array], num_logits: Any) -> tuple[Array, list[Array]]:
+def _checked(result: Any, pools: list[Any], num_logits: Any) -> tuple[Array, list[Any]]:
     match result:
         case (Array() as logits, [*updated]) if _types(updated) == _types(pools):
             if logits.ndim != 2 or logits.shape[0] != num_logits:
@@ -77,7 +102,10 @@ def _checked(result: Any, pools: list[Array], num_logits: Any) -> tuple[Array, l
 
 
 def _types(arrays: Sequence[Any]) -> list[Any]:
-    return [(array.shape, array.dtype) if isinstance(array, Array) else None for array in arrays]
+    def type_of(array: Any) -> Any:
+        return (array.shape, array.dtype) if isinstance(array, Array) else None
+
+    return jax.tree.map(type_of, list(arrays))
 
 
 def _check(module: ir.Module, parameters: Sequence[ShapeDtypeStruct], max_model_len: int) -> None:
@@ -103,9 +131,10 @@ def _forget_paths(module: ir.Module, keeps_lines: bool) -> None:
             op.location = ir.Location.file(Path(file).name, int(line), 0)
 
 
-def _annotate(module: ir.Module, names: Sequence[str], max_model_len: int) -> None:
-    context = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), max_model_len)
-    module.operation.attributes[CONTEXT_ATTRIBUTE] = context
+def _annotate(module: ir.Module, names: Sequence[str], facts: Mapping[str, int | None]) -> None:
+    for name, value in facts.items():
+        if value:
+            module.operation.attributes[f"hloserve.{name}"] = mlir.to_attribute(value)
     main: Any = ir.SymbolTable(module.operation)["main"]
     main.arg_attrs = [
         ir.DictAttr.get(

@@ -10,6 +10,7 @@ import numpy as np
 
 from hloserve.common.errors import HloserveError
 from hloserve.models.batch import Batch, Step
+from hloserve.models.caches import Cache, check_caches, is_size
 from hloserve.models.checkpoints.hub import download_text_files
 from hloserve.models.checkpoints.layout import checked_block_size
 from hloserve.models.checkpoints.locate import local_folder
@@ -27,7 +28,7 @@ def export(
     weights: Any,
     output: str | Path,
     *,
-    kv_shapes: Sequence[tuple[int, int]],
+    kv_shapes: Sequence[Cache],
     max_model_len: int,
     tokenizer: str | Path,
     block_size: int | None = None,
@@ -38,18 +39,15 @@ def export(
         step: `step(weights, batch, pools)` returns `(logits[L, vocab], pools)`.
         weights: Any tree of arrays, such as a dictionary or a Flax NNX module.
         output: A new or empty folder, or an earlier export, which is replaced.
-        kv_shapes: `(kv_heads, head_dim)` for each pool; usually there is one a layer.
+        kv_shapes: For each pool, `(kv_heads, head_dim)`, a `Window`, a `Latent` or a `State`.
         max_model_len: The longest context that the model supports.
         tokenizer: A folder or hub id, for the tokenizer, chat template and EOS ids.
         block_size: The tokens in a KV block.
     """
     block_size = checked_block_size(block_size)
-    if not _is_size(max_model_len):
+    if not is_size(max_model_len):
         raise HloserveError(f"max_model_len is {max_model_len!r}; give a number of tokens")
-    if not kv_shapes or not all(
-        np.shape(kv) == (2,) and all(map(_is_size, kv)) for kv in kv_shapes
-    ):
-        raise HloserveError(f"kv_shapes is {kv_shapes!r}; give [(kv_heads, head_dim)] * num_layers")
+    check_caches(kv_shapes)
     tree = WeightTree(weights)
     tensors = {name: _as_tensor(name, leaf) for name, leaf in tree.leaves.items()}
     with staged(Path(output)) as folder:
@@ -87,7 +85,3 @@ def _as_tensor(name: str, leaf: Any) -> _ArrayTensor:
     if name.rpartition(".")[2] in Batch._fields:
         raise HloserveError(f"the weight {name} is named like a field of the batch; rename it")
     return _ArrayTensor(leaf, _STORED_AS[str(leaf.dtype)], leaf.shape, leaf.nbytes)
-
-
-def _is_size(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and 0 < int(value) < 2**31

@@ -4,13 +4,16 @@ from jax import Array
 
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
-from hloserve.models.batch import Batch
+from hloserve.models.caches import Cache, Window
 from hloserve.models.flax_nnx import nnx
-from hloserve.models.layers.basic import Linear, RMSNorm
+from hloserve.models.layers.basic import Linear, weight
 from hloserve.models.layers.config import DecoderConfig
+from hloserve.models.layers.context import Context
 
 
 class Attention(nnx.Module):
+    """A family changes it through `heads` and `merge`."""
+
     def __init__(
         self,
         config: DecoderConfig,
@@ -18,7 +21,12 @@ class Attention(nnx.Module):
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm: bool = False,
+        rotary: bool = True,
         window: int = 0,
+        keeps_all: bool = False,  # blocks behind its window, as its family's saved KV has them
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        sinks: bool = False,
     ) -> None:
         kv_heads, self.head_dim = config.kv_shape
         hidden, width = config.hidden_size, config.num_attention_heads * self.head_dim
@@ -26,17 +34,48 @@ class Attention(nnx.Module):
         self.k_proj = Linear(hidden, kv_heads * self.head_dim, Shard.COLUMN, qkv_bias)
         self.v_proj = Linear(hidden, kv_heads * self.head_dim, Shard.COLUMN, qkv_bias)
         self.o_proj = Linear(width, hidden, Shard.ROW, output_bias)
-        self.q_norm = RMSNorm(self.head_dim, config.rms_norm_eps) if qk_norm else None
-        self.k_norm = RMSNorm(self.head_dim, config.rms_norm_eps) if qk_norm else None
-        self.window = window
-
-    def __call__(self, x: Array, table: Array, pool: Array, batch: Batch) -> tuple[Array, Array]:
-        q, k, v = (
-            project(x).reshape(x.shape[0], -1, self.head_dim)  # [T, heads, D]
-            for project in (self.q_proj, self.k_proj, self.v_proj)
+        self.q_norm = config.norm(self.head_dim) if qk_norm else None
+        self.k_norm = config.norm(self.head_dim) if qk_norm else None
+        self.sinks = weight(config.num_attention_heads) if sinks else None
+        self.rope = config.rope if rotary else None
+        self.window, self.scale, self.soft_cap = window, scale, soft_cap or 0
+        frees = 0 < window < config.max_model_len and not keeps_all
+        self.caches: tuple[Cache, ...] = (
+            Window(*config.kv_shape, window) if frees else config.kv_shape,
         )
+
+    def __call__(self, x: Array, context: Context) -> Array:
+        q, k, v = self.heads(x, context)
+        return self.merge(self.attend(self.turn(q, context), self.turn(k, context), v, context), x)
+
+    def heads(self, x: Array, context: Context) -> tuple[Array, Array, Array]:
+        q, k, v = (self.split(project(x)) for project in (self.q_proj, self.k_proj, self.v_proj))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = ops.rotary(q, table), ops.rotary(k, table)
-        x, pool = ops.paged_attention(q, k, v, pool, batch, window=self.window, shard=Shard.HEAD)
-        return self.o_proj(x.reshape(x.shape[0], -1)), pool
+        return q, k, v
+
+    def merge(self, mixed: Array, x: Array) -> Array:
+        return self.o_proj(mixed)
+
+    def split(self, x: Array) -> Array:
+        return x.reshape(x.shape[0], -1, self.head_dim)  # [T, heads, D]
+
+    def turn(self, x: Array, context: Context) -> Array:
+        if self.rope is None:
+            return x
+        return ops.rotary(x, context.table(self.rope, self.head_dim), partial=True)
+
+    def attend(
+        self, q: Array, k: Array, v: Array, context: Context, pool: int | None = None
+    ) -> Array:
+        mixed = context.update(
+            ops.paged_attention,
+            *(q, k, v),
+            pool=pool,
+            window=self.window,
+            scale=self.scale,
+            soft_cap=self.soft_cap,
+            sinks=None if self.sinks is None else self.sinks.get_value(),
+            shard=Shard.HEAD,
+        )
+        return mixed.reshape(mixed.shape[0], -1)

@@ -4,6 +4,7 @@ Attributes are named as in Hugging Face checkpoints, so a weight's path is its n
 start as bare shapes: an export traces the model and never loads it.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
@@ -14,6 +15,15 @@ from hloserve.models.flax_nnx import nnx
 
 def weight(*shape: int) -> nnx.Param:
     return nnx.Param(ShapeDtypeStruct(shape, jnp.float32))
+
+
+def wide(param: nnx.Param) -> Array:
+    """A small weight's value, for plain JAX."""
+    return param.get_value().astype(jnp.float32)
+
+
+def scaled(x: Array, factor: float) -> Array:
+    return x if factor == 1 else x * factor
 
 
 class Linear(nnx.Module):
@@ -35,9 +45,19 @@ class Embedding(Linear):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, size: int, epsilon: float) -> None:
+    def __init__(self, size: int, epsilon: float, offset: float = 0) -> None:
         self.weight = weight(size)
+        self.epsilon, self.offset = epsilon, offset
+
+    def __call__(self, x: Array) -> Array:
+        return ops.rms_norm(x, self.weight.get_value(), epsilon=self.epsilon, offset=self.offset)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, size: int, epsilon: float) -> None:
+        self.weight, self.bias = weight(size), weight(size)
         self.epsilon = epsilon
 
     def __call__(self, x: Array) -> Array:
-        return ops.rms_norm(x, self.weight.get_value(), epsilon=self.epsilon)
+        x = jax.nn.standardize(x, epsilon=self.epsilon, algorithm="stable")
+        return x * wide(self.weight) + wide(self.bias)

@@ -1,13 +1,17 @@
 """The settings that every decoder has. An architecture adds its own in a subclass."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from hloserve.common.errors import HloserveError
 from hloserve.common.text_files import without_nulls
-from hloserve.models.layers.rope import ROPE_TYPES, Rope
+from hloserve.models.layers.basic import LayerNorm, RMSNorm
+from hloserve.models.layers.fields import Size, validated
+from hloserve.models.layers.rope import ROPE_SECTIONS, ProportionalRope, Rope, read_rope, section_of
+
+Activation = Literal["silu", "swish", "gelu_pytorch_tanh", "gelu_new"]
 
 # Fields that change the result, each with the value at which it does nothing. Any other value is
 # refused, unless the architecture's config declares the field.
@@ -32,18 +36,20 @@ _NEUTRAL: dict[str, Any] = {
     "rope_interleaved": False,
     "shared_expert_intermediate_size": 0,
     "sliding_window": None,
+    "use_bidirectional_attention": False,
     "use_mrope": False,
     "use_sliding_window": False,
 }
-
-Size = Annotated[int, Field(gt=0, lt=2**31)]
-Fields = TypeVar("Fields", bound=BaseModel)
 
 
 class DecoderConfig(BaseModel):
     """Fields are named, and default, as in transformers."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    default_theta: ClassVar[float] = 10_000.0
+    norm_offset: ClassVar[float] = 0  # that the family adds to each norm's weight
+    nullable: ClassVar[tuple[str, ...]] = ()  # fields where a null means none, and not the default
+    in_rope_section: ClassVar[tuple[str, ...]] = ()  # own fields that the file keeps there
 
     model_type: str
     vocab_size: Size
@@ -53,7 +59,7 @@ class DecoderConfig(BaseModel):
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
-    hidden_act: Literal["silu", "swish", "gelu_pytorch_tanh", "gelu_new"] = "silu"
+    hidden_act: Activation = "silu"
     max_position_embeddings: Size
     rms_norm_eps: float = Field(1e-6, ge=0)
     tie_word_embeddings: bool = False
@@ -68,16 +74,22 @@ class DecoderConfig(BaseModel):
                     "remove it if the model does not need it, or use another checkpoint"
                 )
         fields = cls.given_fields(raw)
-        config = _validated(cls, fields | {"rope": Rope()})
-        rope = _read_rope(fields, config.max_position_embeddings)
-        config = config.model_copy(update={"rope": rope})
+        for name in ROPE_SECTIONS:
+            section = fields[name] = section_of(fields, name)
+            fields |= {key: section.pop(key) for key in cls.in_rope_section if key in section}
+        config = validated(cls, fields | {"rope": Rope()})
+        config = config.model_copy(update=config.ropes(fields))
         config.check()
         return config
 
     @classmethod
     def given_fields(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
-        """A null means the default."""
-        return without_nulls(raw)
+        nulls = {name: None for name in cls.nullable if name in raw and not raw[name]}
+        return without_nulls(raw) | nulls
+
+    def ropes(self, fields: Mapping[str, Any]) -> dict[str, Rope]:
+        """The values of the fields that hold a `Rope`."""
+        return {"rope": read_rope(fields, self.max_position_embeddings, self.default_theta)}
 
     def check(self) -> None:
         """Raises if fields contradict each other."""
@@ -87,8 +99,33 @@ class DecoderConfig(BaseModel):
                 f"num_attention_heads is {self.num_attention_heads}; it must be a multiple of "
                 f"num_key_value_heads, which is {kv_heads}"
             )
-        if head_dim % 2 or not head_dim:
-            raise HloserveError(f"head_dim is {head_dim}; rotary embedding needs an even number")
+        part, is_read = (
+            self.rope.partial_rotary_factor,
+            "partial_rotary_factor" in type(self).model_fields,
+        )
+        if part != 1 and not is_read and not isinstance(self.rope, ProportionalRope):
+            raise HloserveError(
+                f"partial_rotary_factor is {part}, which is not implemented for {self.model_type}"
+            )
+        self.rope.check(head_dim)
+
+    def check_layers(self, name: str) -> None:
+        """Raises unless that field is missing, or lists every layer."""
+        if (listed := getattr(self, name)) is not None and len(listed) != self.num_hidden_layers:
+            raise HloserveError(
+                f"{name} has {len(listed)} entries; it needs one for each of the "
+                f"{self.num_hidden_layers} layers of num_hidden_layers"
+            )
+
+    def check_at_most(self, name: str, limit: str) -> None:
+        if (getattr(self, name) or 0) > (getattr(self, limit) or 0):
+            raise HloserveError(
+                f"{name} is {getattr(self, name)}; it must be at most {limit}, which is "
+                f"{getattr(self, limit)}"
+            )
+
+    def norm(self, size: int | None = None) -> RMSNorm | LayerNorm:
+        return RMSNorm(size or self.hidden_size, self.rms_norm_eps, self.norm_offset)
 
     @property
     def kv_shape(self) -> tuple[int, int]:
@@ -103,38 +140,3 @@ class DecoderConfig(BaseModel):
     @property
     def activation(self) -> str:
         return "gelu_tanh" if self.hidden_act.startswith("gelu") else "silu"
-
-
-def _read_rope(fields: Mapping[str, Any], context: int) -> Rope:
-    rope: dict[str, Any] = {"original_max_position_embeddings": context}
-    rope["rope_theta"] = fields.get("rope_theta", 10_000.0)
-    rope_type = "default"
-    # rope_scaling goes last: people add it by hand to files that have rope_parameters.
-    for name in ("rope_parameters", "rope_scaling"):
-        if not isinstance(section := fields.get(name, {}), dict):
-            raise HloserveError(f"{name} is {section!r}; it must be an object, in braces")
-        section = without_nulls(section)
-        rope_type = section.pop("rope_type", section.pop("type", rope_type))
-        rope |= section
-    if not isinstance(rope_type, str) or rope_type not in ROPE_TYPES:
-        known = ", ".join(ROPE_TYPES)
-        raise HloserveError(f"rope_type {rope_type!r} is not implemented; use one of {known}")
-    if original := fields.get("original_max_position_embeddings"):
-        rope["original_max_position_embeddings"] = original
-    return _validated(ROPE_TYPES[rope_type], rope, f" (rope_type is {rope_type!r})")
-
-
-def _validated(kind: type[Fields], fields: Mapping[str, Any], context: str = "") -> Fields:
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        faults = []
-        for fault in error.errors()[:5]:
-            name = ".".join(map(str, fault["loc"]))
-            if fault["type"] == "missing":
-                faults.append(f"{name} is missing; add it")
-            elif fault["type"] == "extra_forbidden":
-                faults.append(f"{name} is not implemented; remove it")
-            else:
-                faults.append(f"{name} is {fault['input']!r}, but {fault['msg'].lower()}")
-        raise HloserveError("; ".join(faults) + context) from None

@@ -1,62 +1,92 @@
-"""The stack of pre-norm layers between an embedding and a head."""
+"""The stack of layers between an embedding and a head."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
 
 from hloserve.hlo_tools.contract import Shard
+from hloserve.hlo_tools.reference_attention import capped
 from hloserve.models import ops
 from hloserve.models.batch import Batch
+from hloserve.models.caches import Cache
 from hloserve.models.flax_nnx import nnx
-from hloserve.models.layers.basic import Embedding, Linear, RMSNorm
+from hloserve.models.layers.basic import Embedding, Linear, scaled
 from hloserve.models.layers.config import DecoderConfig
+from hloserve.models.layers.context import Context
 
 
 class Layer(nnx.Module):
-    def __init__(self, config: DecoderConfig, attention: nnx.Module, mlp: nnx.Module) -> None:
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = attention
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = mlp
+    """A norm before each branch. `mixer` is where tokens meet, and lists its `caches`."""
 
-    def __call__(self, x: Array, table: Array, pool: Array, batch: Batch) -> tuple[Array, Array]:
-        attended, pool = self.self_attn(self.input_layernorm(x), table, pool, batch)
-        x = x + attended
-        return x + self.mlp(self.post_attention_layernorm(x)), pool
+    def __init__(
+        self, config: DecoderConfig, mixer: Any, mlp: Any, branch_scale: float = 1
+    ) -> None:
+        self.input_layernorm = config.norm()
+        self.self_attn = mixer
+        self.post_attention_layernorm = config.norm()
+        self.mlp = mlp
+        self.branch_scale = branch_scale
+
+    def __call__(self, x: Array, context: Context) -> Array:
+        x = x + scaled(self.self_attn(self.input_layernorm(x), context), self.branch_scale)
+        return x + scaled(self.mlp(self.post_attention_layernorm(x)), self.branch_scale)
+
+
+class SandwichLayer(Layer):
+    """A norm after each branch too."""
+
+    def __init__(self, config: DecoderConfig, mixer: Any, mlp: Any) -> None:
+        super().__init__(config, mixer, mlp)
+        self.pre_feedforward_layernorm = config.norm()
+        self.post_feedforward_layernorm = config.norm()
+
+    def __call__(self, x: Array, context: Context) -> Array:
+        x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), context))
+        return x + self.post_feedforward_layernorm(self.feed_forward(x))
+
+    def feed_forward(self, x: Array) -> Array:
+        return self.mlp(self.pre_feedforward_layernorm(x))
 
 
 class Decoder(nnx.Module):
-    def __init__(self, config: DecoderConfig, layers: Sequence[nnx.Module]) -> None:
+    def __init__(
+        self,
+        config: DecoderConfig,
+        layers: Sequence[Layer],
+        *,
+        embedding_scale: float = 1,
+        logit_scale: float = 1,
+        soft_cap: float | None = None,
+    ) -> None:
         hidden, vocab, is_tied = config.hidden_size, config.vocab_size, config.tie_word_embeddings
         self.config = config
         self.embed_tokens = Embedding(hidden, vocab, Shard.COLUMN)
         self.layers = nnx.List(layers)
-        self.norm = RMSNorm(hidden, config.rms_norm_eps)
+        self.norm = config.norm()
         self.lm_head = None if is_tied else Linear(hidden, vocab, Shard.COLUMN)
+        self.embedding_scale, self.logit_scale, self.soft_cap = (
+            embedding_scale,
+            logit_scale,
+            soft_cap or 0,
+        )
 
     @property
-    def kv_shapes(self) -> list[tuple[int, int]]:
-        return [self.config.kv_shape] * len(self.layers)
+    def kv_shapes(self) -> list[Cache]:
+        return [cache for layer in self.layers for cache in layer.self_attn.caches]
 
-    def __call__(self, batch: Batch, pools: list[Array]) -> tuple[Array, list[Array]]:
-        rope = self.config.rope
-        frequencies = rope.inverse_frequencies(self.config.kv_shape[1])
-        table = ops.rotary_table(batch.input_positions, frequencies, scale=rope.scale)
-        x = self.embed_tokens.lookup(batch.input_ids)
-        updated = []
-        for layer, pool in zip(self.layers, pools, strict=True):
-            x, pool = layer(x, table, pool, batch)
-            updated.append(pool)
+    def __call__(self, batch: Batch, pools: list[Any]) -> tuple[Array, list[Any]]:
+        context = Context(batch, pools)
+        # Saved KV is found by the program's bytes, so the order of these ops must stay.
+        context.table(self.config.rope, self.config.kv_shape[1])
+        x = self.embed(context)
+        for layer in self.layers:
+            x = layer(x, context)
+        return self.logits(self.norm(ops.select_rows(x, batch.logits_indices))), context.pools
+
+    def embed(self, context: Context) -> Array:
+        return scaled(self.embed_tokens.lookup(context.batch.input_ids), self.embedding_scale)
+
+    def logits(self, x: Array) -> Array:
         head = self.embed_tokens if self.lm_head is None else self.lm_head
-        return head(self.norm(ops.select_rows(x, batch.logits_indices))), updated
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """What a file of `architectures/` offers, under the name `ARCHITECTURE`."""
-
-    names: Mapping[str, str]  # each `model_type` of config.json, with its class in `architectures`
-    config: type[DecoderConfig]
-    build: Callable[[Any], Decoder]  # takes that config
+        return capped(scaled(head(x), self.logit_scale), self.soft_cap)

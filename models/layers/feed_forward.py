@@ -1,17 +1,22 @@
 """Gated feed-forward blocks, dense or of experts."""
 
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
 from hloserve.models.flax_nnx import nnx
-from hloserve.models.layers.basic import Linear, weight
+from hloserve.models.layers.basic import Linear, weight, wide
 from hloserve.models.layers.config import DecoderConfig
 
 
 class MLP(nnx.Module):
-    def __init__(self, config: DecoderConfig, *, bias: bool = False) -> None:
-        hidden, inner = config.hidden_size, config.intermediate_size
+    def __init__(self, config: DecoderConfig, size: int = 0, *, bias: bool = False) -> None:
+        hidden, inner = config.hidden_size, size or config.intermediate_size
         self.gate_proj = Linear(hidden, inner, Shard.COLUMN, bias)
         self.up_proj = Linear(hidden, inner, Shard.COLUMN, bias)
         self.down_proj = Linear(inner, hidden, Shard.ROW, bias)
@@ -23,29 +28,81 @@ class MLP(nnx.Module):
 
 
 class Experts(nnx.Module):
-    def __init__(self, count: int, hidden: int, inner: int, *, top_k: int, normalize: bool) -> None:
-        self.gate_proj = weight(count, inner, hidden)
-        self.up_proj = weight(count, inner, hidden)
-        self.down_proj = weight(count, hidden, inner)
-        self.top_k, self.normalize = top_k, normalize
+    def __init__(
+        self,
+        config: DecoderConfig,
+        count: int,
+        size: int,
+        *,
+        activation: str = "",
+        bias: bool = False,
+    ) -> None:
+        self.gate_proj = weight(count, size, config.hidden_size)
+        self.up_proj = weight(count, size, config.hidden_size)
+        self.down_proj = weight(count, config.hidden_size, size)
+        sizes = (size, size, config.hidden_size) if bias else ()
+        self.biases = nnx.List([weight(count, each) for each in sizes])
+        self.count, self.activation = count, activation or config.activation
 
-    def __call__(self, x: Array, router_logits: Array) -> Array:
+    def __call__(self, x: Array, routing: Any, **settings: Any) -> Array:
         weights = (each.get_value() for each in (self.gate_proj, self.up_proj, self.down_proj))
-        return ops.experts(
-            x,
-            router_logits,
-            *weights,
-            top_k=self.top_k,
-            normalize=self.normalize,
-            shard=Shard.EXPERT,
-        )
+        settings |= {"activation": self.activation, "biases": [b.get_value() for b in self.biases]}
+        return ops.experts(x, routing, *weights, shard=Shard.EXPERT, **settings)
 
 
 class MixtureOfExperts(nnx.Module):
-    def __init__(self, experts: Experts) -> None:
-        count, _, hidden = experts.gate_proj.get_value().shape
-        self.gate = Linear(hidden, count, Shard.NONE)
-        self.experts = experts
+    """Routes by a softmax. `shared` is a block that every token takes as well."""
+
+    def __init__(
+        self,
+        experts: Experts,
+        top_k: int,
+        *,
+        normalize: bool = True,
+        bias: bool = False,
+        shared: Callable[[Array], Array] | None = None,
+    ) -> None:
+        hidden = experts.gate_proj.get_value().shape[-1]
+        self.gate = Linear(hidden, experts.count, Shard.NONE, bias)
+        self.experts, self.shared_experts = experts, shared
+        self.top_k, self.normalize = top_k, normalize
 
     def __call__(self, x: Array) -> Array:
-        return self.experts(x, self.gate(x))
+        mixed = self.mix(x, self.gate(x))
+        return mixed if self.shared_experts is None else mixed + self.shared_experts(x)
+
+    def mix(self, x: Array, logits: Array) -> Array:
+        return self.experts(x, logits, top_k=self.top_k, normalize=self.normalize)
+
+
+class SigmoidMixture(MixtureOfExperts):
+    """Routes by a sigmoid. A bias steers the choice, which may keep to the best few groups."""
+
+    def __init__(
+        self,
+        experts: Experts,
+        top_k: int,
+        *,
+        scale: float,
+        epsilon: float,
+        steers: bool = True,
+        groups: tuple[int, int] = (1, 1),  # how many are kept, of how many
+        **settings: Any,
+    ) -> None:
+        super().__init__(experts, top_k, **settings)
+        self.expert_bias = weight(experts.count) if steers else None
+        self.scale, self.epsilon, self.groups = scale, epsilon, groups
+
+    def mix(self, x: Array, logits: Array) -> Array:
+        scores, (kept, count) = jax.nn.sigmoid(logits), self.groups
+        merits = scores if self.expert_bias is None else scores + wide(self.expert_bias)
+        if kept < count:
+            grouped = merits.reshape(x.shape[0], count, -1)
+            _, best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(axis=-1), kept)
+            is_kept = (best[:, :, None] == jnp.arange(count)).any(axis=1)
+            merits = jnp.where(is_kept[:, :, None], grouped, -jnp.inf).reshape(merits.shape)
+        _, ids = jax.lax.top_k(merits, self.top_k)
+        shares = jnp.take_along_axis(scores, ids, axis=-1, mode="clip")
+        if self.normalize:
+            shares /= shares.sum(axis=-1, keepdims=True) + self.epsilon
+        return self.experts(x, (ids, shares * self.scale))

@@ -17,8 +17,6 @@ from hloserve.kernels.cpu.passes.pack import set_codecs
 from hloserve.kernels.pipeline import build_pipeline
 from hloserve.runtime.execution import pjrt
 
-POOL = 3  # attention's donated operand
-
 
 def reference_of(mark):
     return partial(mark.op.body, **mark.attributes)
@@ -33,7 +31,7 @@ class Kernel:
         passes = build_pipeline(options, types, load_library(build))
         if options.quantization:  # the real pass keeps a lone matrix, as a head, in 8 bits
             codec = Codec[options.quantization.upper()]
-            passes[-2] = Pass(
+            passes[-3] = Pass(
                 "quantize_weights", lambda module: set_codecs(module, lambda _: codec)
             )
         self.rewritten = run_pipeline(_program(mark, types), passes)
@@ -61,8 +59,7 @@ def _program(mark, types):
             functions = mlir.Functions(module, "cpu")
             call = functions.call("op", reference_of(mark), list(entry.arguments), marking)
             func.ReturnOp(list(call.results))
-        has_pool = len(call.results) == 2
-        aliases = [1 if has_pool and index == POOL else None for index in range(len(types))]
+        aliases = [1 if index == mark.op.pool else None for index in range(len(types))]
         write_parameters(
             module, tuple(Parameter(i, str(i), t, aliases[i]) for i, t in enumerate(types))
         )

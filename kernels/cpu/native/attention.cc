@@ -38,7 +38,7 @@ class Sequence {
 
   uint16_t* values(int64_t position) const {
     int64_t offset = uint32_t(position) % uint32_t(op_.block_size);
-    return Block(position) + (op_.block_size + offset) * op_.head_dim;
+    return Block(position) + (op_.is_latent ? offset : op_.block_size + offset) * op_.head_dim;
   }
 
   const int64_t first_token, tokens, first_position, request, head;
@@ -46,7 +46,8 @@ class Sequence {
  private:
   uint16_t* Block(int64_t position) const {
     int64_t block = blocks_[uint32_t(position) / uint32_t(op_.block_size)];
-    return op_.pool + (block * op_.kv_heads + head) * 2 * op_.block_size * op_.head_dim;
+    return op_.pool +
+           (block * op_.kv_heads + head) * (op_.is_latent ? 1 : 2) * op_.block_size * op_.head_dim;
   }
 
   const Attention& op_;
@@ -56,7 +57,7 @@ class Sequence {
 void PrepareHead(const Attention& op, const Heads& from, int64_t token, int64_t head, float* out) {
   RmsNorm(from.data + token * from.stride + head * op.head_dim, from.norm, op.epsilon, op.head_dim,
           out);
-  if (op.rotary) Rotate(out, op.rotary + token * op.head_dim, op.head_dim, out);
+  if (op.rotary) Rotate(out, op.rotary + token * op.rotary_dim, op.rotary_dim, out);
 }
 
 // What is not finite becomes NaN, so that it reaches the logits and fails its request.
@@ -75,6 +76,7 @@ void WriteKv(const Attention& op, const Sequence& sequence) {
     for (int64_t d = 0; d < op.head_dim; d += kLanes) {
       int64_t left = std::min<int64_t>(op.head_dim - d, kLanes);
       StoreUpTo(Saturate(LoadUpTo(value + d, left)), values + d, left);
+      if (op.is_latent) continue;
       Halves narrow = Saturate(LoadUpTo(key + d, left));
       for (int j = 0; j < left; ++j) keys[(d + j) * kKeyTile] = narrow[j];
     }
@@ -131,6 +133,30 @@ void Score(const Sequence& sequence, const float* q, int64_t head_dim, int64_t b
   }
 }
 
+// Likewise for a latent, where lanes are features. Each score is summed by itself, in one order.
+template <int kCount>
+void ScoreLatent(const Sequence& sequence, const float* q, int64_t size, int64_t begin, int64_t end,
+                 float* scores) {
+  for (int64_t at = begin; at < end; at += 2, scores += 2) {
+    const uint16_t* keys[] = {sequence.values(at), sequence.values(std::min(at + 1, end - 1))};
+    Floats sums[kCount][2] = {};
+    auto add = [&](int64_t d, int64_t left) __attribute__((always_inline)) {
+      Floats first = Widen(LoadUpTo<Halves>(keys[0] + d, left));
+      Floats second = Widen(LoadUpTo<Halves>(keys[1] + d, left));
+#pragma GCC unroll 8
+      for (int r = 0; r < kCount; ++r) {
+        Floats query = LoadUpTo(q + r * size + d, left);
+        sums[r][0] = Fma(query, first, sums[r][0]), sums[r][1] = Fma(query, second, sums[r][1]);
+      }
+    };
+    for (int64_t d = 0; d + kLanes <= size; d += kLanes) add(d, kLanes);
+    if (size % kLanes) add(size - size % kLanes, size % kLanes);
+#pragma GCC unroll 16
+    for (int i = 0; i < 2 * kCount; ++i)
+      scores[i / 2 * kScoreStride + i % 2] = Sum(sums[i / 2][i % 2]);
+  }
+}
+
 // One query's attention over some positions, before it is divided by `total`.
 class Partial {
  public:
@@ -154,7 +180,11 @@ class Partial {
 // Turns the scores from `first` to `last` into weights, and the rest into zeros, which change no
 // sum.
 void Exponentiate(float* scores, int64_t count, int32_t first, int32_t last, float scale,
-                  Partial partial) {
+                  float soft_cap, Partial partial) {
+  for (int64_t i = 0; soft_cap > 0 && i < count; i += kLanes) {
+    Store(1.f - 2.f / (Exp(Load(scores + i) * (2 * scale / soft_cap)) + 1.f), scores + i);  // tanh
+  }
+  if (soft_cap > 0) scale = soft_cap;
   Floats peak = Splat(-INFINITY), total = {};
   Ints at = Iota<Ints>();
   for (int64_t i = 0; i < count; i += kLanes, at += kLanes) {
@@ -176,9 +206,8 @@ void Exponentiate(float* scores, int64_t count, int32_t first, int32_t last, flo
 // bytes at `next` may be fetched.
 template <int kCount, bool kFetches, bool kWhole>
 void Mix(const uint16_t* values, const uint16_t* next, int64_t count, int64_t head_dim,
-         int64_t left, const float* weights, float* mixed, bool is_first) {
+         int64_t stride, int64_t left, const float* weights, float* mixed, bool is_first) {
   constexpr int kWide = kVectors<kCount>;
-  int64_t stride = Partial::Size(head_dim);
   Floats sums[kCount][kWide];
 #pragma GCC unroll 32
   for (int i = 0; i < kCount * kWide; ++i) {
@@ -207,7 +236,7 @@ class Queries {
 
   int64_t first_span() const { return FirstSeen(0) / kSpan; }
   int64_t num_spans() const { return LastSeen(count - 1) / kSpan + 1 - first_span(); }
-  int64_t partials_size() const { return count * Partial::Size(op_.head_dim); }
+  int64_t partials_size() const { return count * Partial::Size(op_.value_dim); }
 
   // Calls `use(span, partials)` for some spans. It writes them where `place(span)` says.
   void Attend(int64_t from, int64_t to, auto place, auto use) const {
@@ -229,17 +258,19 @@ class Queries {
   void Add(int64_t span, float* partials, float* sums) const {
     for (int r = 0; r < count; ++r) {
       if (span < FirstSeen(r) / kSpan || span > LastSeen(r) / kSpan) continue;
-      At(sums, r).Add(At(partials, r), span == FirstSeen(r) / kSpan, op_.head_dim);
+      At(sums, r).Add(At(partials, r), span == FirstSeen(r) / kSpan, op_.value_dim);
     }
   }
 
   void Write(float* sums) const {
     Floats nans = {};
     for (int r = 0; r < count; ++r) {
-      float* out = op_.out + (Token(r) * op_.heads + Head(r)) * op_.head_dim;
-      for (int64_t d = 0; d < op_.head_dim; d += kLanes) {
-        Floats result = Load(At(sums, r).mixed + d) / At(sums, r).total;
-        StoreUpTo(result, out + d, op_.head_dim - d);
+      float* out = op_.out + (Token(r) * op_.heads + Head(r)) * op_.value_dim;
+      float total = At(sums, r).total;
+      if (op_.sinks) total += Exp(Splat(op_.sinks[Head(r)] - At(sums, r).peak))[0];
+      for (int64_t d = 0; d < op_.value_dim; d += kLanes) {
+        Floats result = Load(At(sums, r).mixed + d) / total;
+        StoreUpTo(result, out + d, op_.value_dim - d);
         nans += result - result;
       }
     }
@@ -270,7 +301,7 @@ class Queries {
     return op_.window > 0 ? std::max<int64_t>(LastSeen(r) + 1 - op_.window, 0) : 0;
   }
   Partial At(float* partials, int r) const {
-    return Partial(partials + r * Partial::Size(op_.head_dim));
+    return Partial(partials + r * Partial::Size(op_.value_dim));
   }
 
   template <int kCount, bool kFetches>
@@ -279,20 +310,21 @@ class Queries {
     int64_t head_dim = op_.head_dim, last = LastSeen(kCount - 1);
     int64_t begin = std::max(span * kSpan, FirstSeen(0) / kKeyTile * kKeyTile);
     int64_t end = std::min((span + 1) * kSpan, last + 1);
-    Score<kCount, kFetches>(sequence, q, head_dim, begin, end, scores);
+    auto score = op_.is_latent ? ScoreLatent<kCount> : Score<kCount, kFetches>;
+    score(sequence, q, head_dim, begin, end, scores);
     for (int r = 0; r < kCount; ++r) {
       Exponentiate(scores + r * kScoreStride, end - begin, FirstSeen(r) - begin,
-                   LastSeen(r) - begin, op_.scale, At(partials, r));
+                   LastSeen(r) - begin, op_.scale, op_.soft_cap, At(partials, r));
     }
     for (int64_t at = begin, length; at < end; at += length) {
       length =
           std::min<int64_t>(op_.block_size - uint32_t(at) % uint32_t(op_.block_size), end - at);
       const uint16_t* values = sequence.values(at);
       const uint16_t* next = sequence.keys(std::min(at + kSpan, last / kKeyTile * kKeyTile));
-      for (int64_t d = 0; d < head_dim; d += kChunk) {
-        auto mix = d + kChunk <= head_dim ? Mix<kCount, kFetches, true> : Mix<kCount, false, false>;
-        mix(values + d, next + d * length, length, head_dim, head_dim - d, scores + at - begin,
-            At(partials, 0).mixed + d, at == begin);
+      for (int64_t d = 0, left = op_.value_dim; left > 0; d += kChunk, left -= kChunk) {
+        auto mix = left >= kChunk ? Mix<kCount, kFetches, true> : Mix<kCount, false, false>;
+        mix(values + d, next + d * length, length, head_dim, Partial::Size(op_.value_dim), left,
+            scores + at - begin, At(partials, 0).mixed + d, at == begin);
       }
     }
   }
@@ -304,7 +336,8 @@ class Queries {
 void Check(const Attention& op) {
   int64_t rows = op.seq_lens.size();
   Require(op.kv_heads > 0 && op.heads % op.kv_heads == 0 && op.block_size > 0 &&
-              op.block_size % kKeyTile == 0 && !(op.rotary && op.head_dim % 2),
+              op.block_size % kKeyTile == 0 && op.rotary_dim % 2 == 0 &&
+              op.rotary_dim <= op.head_dim && op.value_dim <= op.head_dim,
           "the heads or the block size do not suit the attention kernel");
   Require(rows > 0 && std::ssize(op.query_starts) == rows + 1 && op.num_requests >= 0 &&
               op.num_requests <= rows && op.query_starts[0] == 0,
@@ -329,7 +362,7 @@ void AttendBySpan(const Attention& op, std::span<const Queries> tiles) {
   std::vector<int64_t> ends = {0};
   std::vector<std::atomic<int64_t>> done(tiles.size());
   for (const Queries& tile : tiles) ends.push_back(ends.back() + tile.num_spans());
-  int64_t size = kRows * Partial::Size(op.head_dim);
+  int64_t size = kRows * Partial::Size(op.value_dim);
   float* memory = scratch.Get<float>((ends.back() + tiles.size()) * size);
   ParallelFor(op.threads, ends.back(), [&](int64_t task) {
     int64_t index = std::ranges::upper_bound(ends, task) - ends.begin() - 1;
@@ -369,7 +402,7 @@ void Run(const Attention& op) {
     tiles = MakeTiles(
         op, std::max<int64_t>(tiles.empty() ? 1 : tiles[0].count * spans / op.threads, 1));
   for (int32_t length : op.seq_lens.first(op.num_requests)) {
-    bytes_read += 4 * op.kv_heads * op.head_dim *
+    bytes_read += (op.is_latent ? 2 : 4) * op.kv_heads * op.head_dim *
                   (op.window > 0 ? std::min<int64_t>(length, op.window) : length);
   }
   bool splits = std::ssize(tiles) < 4 * op.threads && spans > std::ssize(tiles) && op.threads > 1;

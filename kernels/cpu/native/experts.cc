@@ -15,7 +15,16 @@ struct Choice {
   float weight;
 };
 
+// An id out of range gives NaN, which fails only its own request.
+void CopyRoute(const Experts& op, int64_t row, Choice* chosen) {
+  for (int64_t i = row * op.top_k; i < (row + 1) * op.top_k; ++i) {
+    int64_t expert = std::clamp<int64_t>(op.ids[i], 0, op.num_experts - 1);
+    *chosen++ = {expert, row, expert == op.ids[i] ? op.shares[i] : NAN};
+  }
+}
+
 void Route(const Experts& op, int64_t row, Choice* chosen) {
+  if (op.ids) return CopyRoute(op, row, chosen);
   thread_local Scratch scratch;
   const float* logits = op.router_logits + row * op.num_experts;
   auto rank = [&](int64_t e) {
@@ -43,18 +52,23 @@ void AddExperts(const Experts& op, std::span<const Choice> choices) {
     int64_t expert = choices[first].expert, index = op.first + 2 * expert;
     count =
         std::ranges::upper_bound(choices, expert, {}, &Choice::expert) - choices.begin() - first;
+    auto bias = [&](int64_t first_bias, int64_t size) {
+      return op.weights.vector(first_bias < 0 ? -1 : first_bias + expert, size);
+    };
     gated.push_back({.matrix = op.weights.matrix(index, op.width),
                      .x = op.x,
                      .out = hidden + first * op.expert_width,
                      .rows = count,
                      .width = op.expert_width,
                      .x_rows = &rows[first],
-                     .activation = Activation::kSilu});
+                     .bias = bias(op.first_bias, MatrixOutputs(op.activation, op.expert_width)),
+                     .activation = op.activation});
     down.push_back({.matrix = op.weights.matrix(index + 1, op.expert_width),
                     .x = gated.back().out,
                     .out = results + first * op.width,
                     .rows = count,
-                    .width = op.width});
+                    .width = op.width,
+                    .bias = bias(op.first_down_bias, op.width)});
   }
   Run(gated, op.threads);
   Run(down, op.threads);

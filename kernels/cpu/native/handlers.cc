@@ -1,6 +1,9 @@
 // The kernels as XLA sees them. Each checks its buffers against each other before it computes.
+#include <vector>
+
 #include "attention.h"
 #include "call.h"
+#include "delta.h"
 #include "linear.h"
 #include "parallel.h"
 #include "profile.h"
@@ -34,6 +37,25 @@ void linear(const Call& call) {
   Run({&op, 1}, call.threads);
 }
 
+// (x), with a matrix for each head.
+void head_linear(const Call& call) {
+  auto x = call.Rows(call.operand(0));
+  auto out = call.Rows(call.result(0));
+  Require(x.dims.size() == 3 && out.dims.size() == 3 && x.dims[1] == out.dims[1],
+          "a kernel's buffers differ in heads");
+  std::vector<Linear> ops;
+  for (int64_t head = 0; head < x.dims[1]; ++head) {
+    ops.push_back({.matrix = call.weights.matrix(call.integer("heads") + head, x.dims[2]),
+                   .x = x.data + head * x.dims[2],
+                   .out = out.data + head * out.dims[2],
+                   .rows = call.rows,
+                   .width = out.dims[2],
+                   .x_stride = x.width(),
+                   .out_stride = out.width()});
+  }
+  Run(ops, call.threads);
+}
+
 // (ids). An id out of range gives NaN, which fails only its own request. With `clamp`, it means
 // what it does to a plain gather.
 void embedding(const Call& call) {
@@ -48,17 +70,22 @@ void embedding(const Call& call) {
   });
 }
 
-// (x)
+// (x, optional residual)
 void rms_norm(const Call& call) {
   auto x = call.Rows(call.operand(0));
   auto out = call.Rows(call.result(0), x.width());
   int64_t size = x.dims.back();
   const float* weight = call.weights.vector(call.integer("norm"), size);
   float epsilon = call.number("epsilon");
+  auto* residual = call.num_operands() > 1 ? call.Rows(call.operand(1), x.width()).data : nullptr;
   Require(x.dims.size() > 1, "a norm's operand has no row axis");
   ForRows(call, x.width(), [&](int64_t row) {
     for (int64_t at = 0; at < x.width(); at += size) {
       RmsNorm(x.row(row) + at, weight, epsilon, size, out.row(row) + at);
+    }
+    for (int64_t at = row * x.width(), left = x.width(); residual && left > 0;
+         at += kLanes, left -= kLanes) {
+      StoreUpTo(LoadUpTo(out.data + at, left) + LoadUpTo(residual + at, left), out.data + at, left);
     }
   });
 }
@@ -82,11 +109,14 @@ void rotary_table(const Call& call) {
 void rotary(const Call& call) {
   auto x = call.Rows(call.operand(0)), table = call.Rows(call.operand(1));
   auto out = call.Rows(call.result(0), x.width());
-  int64_t size = table.width();
-  Require(size % 2 == 0 && x.width() % size == 0, "a rotary table does not match its heads");
+  int64_t size = table.width(), head_dim = x.dims.back();
+  Require(size % 2 == 0 && x.dims.size() > 1 && size <= head_dim,
+          "a rotary table does not match its heads");
   ForRows(call, x.width(), [&](int64_t row) {
-    for (int64_t at = 0; at < x.width(); at += size)
+    for (int64_t at = 0; at < x.width(); at += head_dim) {
       Rotate(x.row(row) + at, table.row(row), size, out.row(row) + at);
+      std::copy_n(x.row(row) + at + size, head_dim - size, out.row(row) + at + size);
+    }
   });
 }
 
@@ -104,68 +134,132 @@ void gated_activation(const Call& call) {
   });
 }
 
-// (q, k, v, pool, query_start_loc, seq_lens, block_tables, request_distribution, optional rotary
-// table) -> (out, pool). Each of q, k and v starts at an offset in its operand's rows.
-void paged_attention(const Call& call) {
+// The pool is the operand at `first`, and query_start_loc, seq_lens, block_tables and
+// request_distribution follow it. The results are the output and the pool.
+Attention AttentionOver(const Call& call, int first, int64_t sides) {
   auto out = call.Rows(call.result(0));
   auto pool = call.result<uint16_t>(1);
-  auto distribution = call.operand<int32_t>(7);
-  Require(out.dims.size() == 3 && pool.dims.size() == 5 && pool.dims[2] == 2 &&
-              pool.dims[4] == out.dims[2] && distribution.size == 3,
+  auto distribution = call.operand<int32_t>(first + 4);
+  Require(out.dims.size() == 3 && pool.dims.size() == 5 && pool.dims[2] == sides &&
+              (sides == 1 ? pool.dims[3] == 1 : pool.dims[4] == out.dims[2]) &&
+              distribution.size == 3,
           "attention's buffers have the wrong shapes");
-  Require(call.operand<uint16_t>(3).data == pool.data, "the KV pool is not updated in place");
-  int64_t head_dim = out.dims[2], kv_heads = pool.dims[3];
+  Require(call.operand<uint16_t>(first).data == pool.data, "the KV pool is not updated in place");
+  Attention op = {};
+  op.scale = call.number("scale"), op.out = out.data, op.tokens = call.rows;
+  op.heads = out.dims[1], op.value_dim = out.dims[2], op.is_latent = sides == 1;
+  op.pool = pool.data, op.num_blocks = pool.dims[0], op.block_size = pool.dims[1];
+  op.kv_heads = pool.dims[3], op.head_dim = pool.dims[4];
+  op.query_starts = call.operand<int32_t>(first + 1).span();
+  op.seq_lens = call.operand<int32_t>(first + 2).span();
+  op.block_tables = call.operand<int32_t>(first + 3).span();
+  op.num_requests = distribution.data[2], op.threads = call.threads;
+  return op;
+}
+
+// Zeroes the rows past the last request, in case later ops compute their padding.
+void RunRequests(const Call& call, const auto& op) {
+  Run(op);
+  auto out = call.result(0);
+  std::fill(out.row(op.query_starts[op.num_requests]), out.row(call.rows), 0.f);
+}
+
+// (q, k, v, pool, the batch, optional rotary table). Each of q, k and v starts at an offset in its
+// operand's rows.
+void paged_attention(const Call& call) {
+  Attention op = AttentionOver(call, 3, 2);
   auto heads = [&](int index, int64_t count, const char* offset_name, int64_t norm) {
     auto from = call.Rows(call.operand(index));
     int64_t offset = call.integer(offset_name);
-    Require(offset >= 0 && offset <= from.width() - count * head_dim,
+    Require(offset >= 0 && offset <= from.width() - count * op.head_dim,
             "heads lie outside their operand");
-    return Heads{from.data + offset, from.width(), call.weights.vector(norm, head_dim)};
+    return Heads{from.data + offset, from.width(), call.weights.vector(norm, op.head_dim)};
   };
-  Attention op = {
-      .q = heads(0, out.dims[1], "q_offset", call.integer("q_norm")),
-      .k = heads(1, kv_heads, "k_offset", call.integer("k_norm")),
-      .v = heads(2, kv_heads, "v_offset", -1),
-      .rotary = call.num_operands() > 8 ? call.Rows(call.operand(8), head_dim).data : nullptr,
-      .epsilon = call.number("epsilon"),
-      .scale = call.number("scale"),
-      .out = out.data,
-      .tokens = call.rows,
-      .heads = out.dims[1],
-      .kv_heads = kv_heads,
-      .head_dim = head_dim,
-      .window = call.integer("window"),
-      .pool = pool.data,
-      .num_blocks = pool.dims[0],
-      .block_size = pool.dims[1],
-      .query_starts = call.operand<int32_t>(4).span(),
-      .seq_lens = call.operand<int32_t>(5).span(),
-      .block_tables = call.operand<int32_t>(6).span(),
-      .num_requests = distribution.data[2],
+  op.q = heads(0, op.heads, "q_offset", call.integer("q_norm"));
+  op.k = heads(1, op.kv_heads, "k_offset", call.integer("k_norm"));
+  op.v = heads(2, op.kv_heads, "v_offset", -1);
+  if (call.num_operands() > 8) {
+    auto table = call.Rows(call.operand(8));
+    op.rotary = table.data, op.rotary_dim = table.width();
+  }
+  op.sinks = call.weights.vector(call.integer("sinks"), op.heads);
+  op.epsilon = call.number("epsilon"), op.soft_cap = call.number("soft_cap");
+  op.window = call.integer("window");
+  RunRequests(call, op);
+}
+
+// (q, latent, pool, the batch)
+void latent_attention(const Call& call) {
+  Attention op = AttentionOver(call, 2, 1);
+  op.q = {call.Rows(call.operand(0), op.heads * op.head_dim).data, op.heads * op.head_dim};
+  op.k = op.v = {call.Rows(call.operand(1), op.head_dim).data, op.head_dim};
+  RunRequests(call, op);
+}
+
+// (q, k, v, decay, rate, pool, query_start_loc, state_reads, state_writes, request_distribution)
+void gated_delta(const Call& call) {
+  auto pool = call.result(1);
+  auto q = call.Rows(call.operand(0));
+  auto distribution = call.operand<int32_t>(9);
+  Require(pool.dims.size() == 4 && q.dims.size() == 3 && q.dims[2] == pool.dims[2] &&
+              distribution.size == 3,
+          "the delta rule's buffers have the wrong shapes");
+  Require(call.operand(5).data == pool.data, "the state pool is not updated in place");
+  int64_t heads = pool.dims[1], width = heads * pool.dims[3];
+  RunRequests(call, Delta{
+                        .q = q.data,
+                        .k = call.Rows(call.operand(1), q.width()).data,
+                        .v = call.Rows(call.operand(2), width).data,
+                        .decay = call.Rows(call.operand(3), heads).data,
+                        .rate = call.Rows(call.operand(4), heads).data,
+                        .out = call.Rows(call.result(0), width).data,
+                        .tokens = call.rows,
+                        .heads = heads,
+                        .key_heads = q.dims[1],
+                        .key_dim = pool.dims[2],
+                        .value_dim = pool.dims[3],
+                        .pool = pool.data,
+                        .num_slots = pool.dims[0],
+                        .query_starts = call.operand<int32_t>(6).span(),
+                        .reads = call.operand<int32_t>(7).span(),
+                        .writes = call.Rows(call.operand<int32_t>(8), 1).span(),
+                        .num_requests = distribution.data[2],
+                        .threads = call.threads,
+                    });
+}
+
+Experts ExpertsOf(const Call& call) {
+  auto x = call.Rows(call.operand(0));
+  Require(call.integer("expert_width") > 0, "an expert has no width");
+  return {
+      .weights = call.weights,
+      .first = call.integer("experts"),
+      .x = x.data,
+      .out = call.Rows(call.result(0), x.width()).data,
+      .rows = call.rows,
+      .width = x.width(),
+      .num_experts = call.integer("num_experts"),
+      .expert_width = call.integer("expert_width"),
       .threads = call.threads,
   };
-  Run(op);
-  std::fill(out.row(op.query_starts[op.num_requests]), out.row(call.rows), 0.f);
 }
 
 // (x, router logits)
 void experts(const Call& call) {
-  auto x = call.Rows(call.operand(0)), router = call.Rows(call.operand(1));
-  Require(call.integer("expert_width") > 0, "an expert has no width");
-  Run(Experts{
-      .weights = call.weights,
-      .first = call.integer("experts"),
-      .x = x.data,
-      .router_logits = router.data,
-      .out = call.Rows(call.result(0), x.width()).data,
-      .rows = call.rows,
-      .width = x.width(),
-      .num_experts = router.width(),
-      .expert_width = call.integer("expert_width"),
-      .top_k = call.integer("top_k"),
-      .normalize = call.integer("normalize") != 0,
-      .threads = call.threads,
-  });
+  Experts op = ExpertsOf(call);
+  op.router_logits = call.Rows(call.operand(1), op.num_experts).data;
+  op.top_k = call.integer("top_k"), op.normalize = call.integer("normalize") != 0;
+  Run(op);
+}
+
+// (x, ids, shares)
+void routed_experts(const Call& call) {
+  Experts op = ExpertsOf(call);
+  auto ids = call.Rows(call.operand<int32_t>(1));
+  op.ids = ids.data, op.top_k = ids.width(), op.shares = call.Rows(call.operand(2), op.top_k).data;
+  op.activation = Activation(call.integer("activation"));
+  op.first_bias = call.integer("biases"), op.first_down_bias = call.integer("down_biases");
+  Run(op);
 }
 
 // (x, indices). The real rows are those of the result.
@@ -209,13 +303,17 @@ ffi::Error Nothing(ffi::RemainingArgs, ffi::RemainingRets) { return ffi::Error::
   XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_##name, Handle<name>, \
                                 ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs())
 HLOSERVE_HANDLER(linear);
+HLOSERVE_HANDLER(head_linear);
 HLOSERVE_HANDLER(embedding);
 HLOSERVE_HANDLER(rms_norm);
 HLOSERVE_HANDLER(rotary_table);
 HLOSERVE_HANDLER(rotary);
 HLOSERVE_HANDLER(gated_activation);
 HLOSERVE_HANDLER(paged_attention);
+HLOSERVE_HANDLER(latent_attention);
+HLOSERVE_HANDLER(gated_delta);
 HLOSERVE_HANDLER(experts);
+HLOSERVE_HANDLER(routed_experts);
 HLOSERVE_HANDLER(select_rows);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_allocate, Allocate, ffi::Ffi::Bind().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(hloserve_uninitialized, Nothing,

@@ -46,7 +46,7 @@ void Prepare(const Work& work, int64_t tile) {
   float* row = scratch.Get<float>(depth);
   for (int r = 0; r < rows; ++r) {
     int64_t index = op.x_rows ? op.x_rows[first + r] : first + r;
-    RmsNorm(op.x + index * inputs, op.norm, op.epsilon, inputs, row);
+    RmsNorm(op.x + index * op.x_stride, op.norm, op.epsilon, inputs, row);
     std::fill(row + inputs, row + depth, 0.f);  // for each row, since Convert turns it in place
     Inputs<R>* out = static_cast<Inputs<R>*>(work.inputs) + first * groups + r;
     for (int64_t g = 0; g < groups; ++g) Convert<R>(row + g * R::kGroup, out[g * rows]);
@@ -55,7 +55,7 @@ void Prepare(const Work& work, int64_t tile) {
 
 void Finish(const Linear& op, int64_t panel, int64_t first_row, int rows, const Floats* sums) {
   auto write = [&](Floats value, int64_t row, int64_t column) __attribute__((always_inline)) {
-    int64_t at = row * op.width + column, left = op.width - column;
+    int64_t at = row * op.out_stride + column, left = op.width - column;
     if (left <= 0) return;
     if (op.residual) value += LoadUpTo(op.residual + at, left);
     StoreUpTo(value, op.out + at, left);
@@ -102,8 +102,8 @@ void PrefetchResults(const Linear& op, int64_t panel, int64_t first_row, int row
   int64_t width = op.activation == Activation::kNone ? kPanel : kLanes;
   for (int64_t row = first_row; row < first_row + rows; ++row) {
     for (int64_t at = panel * width; at < std::min((panel + 1) * width, op.width); at += 16) {
-      __builtin_prefetch(op.out + row * op.width + at, 1);
-      if (op.residual) __builtin_prefetch(op.residual + row * op.width + at);
+      __builtin_prefetch(op.out + row * op.out_stride + at, 1);
+      if (op.residual) __builtin_prefetch(op.residual + row * op.out_stride + at);
     }
   }
 }

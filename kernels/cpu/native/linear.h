@@ -19,6 +19,7 @@ struct Linear {
   const float* bias = nullptr;
   Activation activation = Activation::kNone;
   const float* residual = nullptr;
+  int64_t x_stride = matrix.inputs, out_stride = width;
 };
 // All in the same loops, so that threads wait for each other only twice.
 void Run(std::span<const Linear> ops, int threads);
@@ -26,15 +27,23 @@ void Run(std::span<const Linear> ops, int threads);
 // Writes the weights of one output: an embedding, from the matrix that a tied head multiplies by.
 void ReadOutput(const Matrix& matrix, int64_t output, float* out);
 
-// Expert e's gated matrix is weight `first + 2 * e`, and its down matrix is the next one.
+// Expert e's gated matrix is weight `first + 2 * e`, and its down matrix is the next one. Their
+// biases are the vectors `first_bias + e` and `first_down_bias + e`, unless those are negative.
 struct Experts {
   Weights weights;
   int64_t first;
-  const float *x, *router_logits;
+  const float* x;
   float* out;
-  int64_t rows, width, num_experts, expert_width, top_k;
-  bool normalize;
+  int64_t rows, width, num_experts, expert_width;
   int threads;
+  int64_t top_k = 0;
+  // A row's experts are those of its largest logits, or else are given with their shares.
+  const float* router_logits = nullptr;
+  bool normalize = false;
+  const int32_t* ids = nullptr;
+  const float* shares = nullptr;
+  Activation activation = Activation::kSilu;
+  int64_t first_bias = -1, first_down_bias = -1;
 };
 void Run(const Experts& op);
 

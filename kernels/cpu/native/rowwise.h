@@ -7,13 +7,17 @@
 
 namespace hloserve {
 
-enum class Activation : int64_t { kNone, kSilu, kGeluTanh };
+enum class Activation : int64_t { kNone, kSilu, kGeluTanh, kClampedSilu };
 
-// Both activations are x * sigmoid(f(x)).
+// Each activation is x * sigmoid(f(x)).
 HLOSERVE_INLINE Floats Gate(Activation activation, Floats gate, Floats up) {
   Floats logit = gate;
   if (activation == Activation::kGeluTanh)
     logit = (gate + 0.044715f * gate * gate * gate) * 1.5957691f;
+  if (activation == Activation::kClampedSilu) {
+    gate = Min(Splat(7), gate), logit = 1.702f * gate;
+    up = Min(Splat(7), Max(Splat(-7), up)) + 1;
+  }
   return gate / (1.f + Exp(-logit)) * up;
 }
 

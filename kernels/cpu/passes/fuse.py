@@ -65,16 +65,17 @@ def fold_norms(module: mlir.Module) -> Outcome:
 
 
 def fold_residuals(module: mlir.Module) -> Outcome:
-    """A matmul adds the residual stream as it writes its result."""
+    """A matmul or a norm adds the residual stream as it writes its result."""
     outcome = Outcome()
     for op in mlir.body(module):
         if op.name != "stablehlo.add":
             continue
         for product, residual in (list(op.operands)[::-1], list(op.operands)):
-            if (call := _only_feeds(product, Op.LINEAR)) and len(call.operands) == 1:
+            call = _only_feeds(product, Op.LINEAR) or _only_feeds(product, Op.RMS_NORM)
+            if call and len(call.operands) == 1:
                 call.op.move_before(op)
                 mlir.replace(op, call.update([*call.operands, residual]).op.results)
-                outcome.changes["residual additions inside the matmul before"] += 1
+                outcome.changes["residual additions inside the kernel before"] += 1
                 break
     return outcome
 

@@ -4,44 +4,64 @@ from typing import Any
 
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE
-from hloserve.hlo_tools.entry import has_private_pool, marked_calls
-from hloserve.hlo_tools.mlir import Operation
+from hloserve.hlo_tools.entry import marked_calls, private_pools
+from hloserve.hlo_tools.mlir import Operation, Value
 from hloserve.hlo_tools.ops import Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Outcome
 from hloserve.kernels.cpu.passes.calls import emit
-from hloserve.kernels.cpu.passes.recipes import Part, Tracer, matrix
+from hloserve.kernels.cpu.passes.recipes import Part, Tracer, matrix, plus, zeros
+
+STATE_COLUMNS = 32  # as in native/delta.cc
 
 
 def lower_to_kernels(module: mlir.Module) -> Outcome:
-    outcome, tracer = Outcome(), Tracer(module)
+    outcome, tracer, private = Outcome(), Tracer(module), private_pools(module)
     for op, mark in list(marked_calls(module)):
+        if mark.op is Op.RECURRENT:
+            continue
         forms = list(zip(op.operands, mark.op.operands, strict=False))
         parts = [tracer.part(value) for value, form in forms if form.kind == "weight"]
-        if reason := _obstacle(op, mark, parts):
+        if reason := _obstacle(op, mark, parts, private):
             outcome.left[f"{mark.op}: {reason}"] += 1
             continue
         operands = [value for value, form in forms if form.kind != "weight"]
         types = [mlir.type_of(result) for result in op.results]
-        settings = {**mark.attributes, **_weight_settings(mark.op, list(filter(None, parts)))}
+        settings = _settings(op, mark, list(filter(None, parts)))
         mlir.replace(op, emit(op, mark.op, operands, types, settings).op.results)
         outcome.changes[f"{mark.op} kernels"] += 1
         outcome.kernels.add(mark.op)
     return outcome
 
 
-def _obstacle(op: Operation, mark: Mark, parts: list[Part | None]) -> str | None:
+def _obstacle(
+    op: Operation, mark: Mark, parts: list[Part | None], private: set[Value]
+) -> str | None:
     if not all(parts):
         return "its weight is computed in the step; pass it as a parameter"
-    if mark.op is Op.PAGED_ATTENTION:
-        if mlir.type_of(op.operands[3]).shape[1] % BLOCK_SIZE_MULTIPLE:
-            return f"its block size is not a multiple of {BLOCK_SIZE_MULTIPLE}"
-        if not has_private_pool(op):  # the kernel orders a block's bytes in its own way
-            return "other ops use its pool"
-    return None
+    if mark.op.pool is None:
+        return None
+    shape = mlir.type_of(op.operands[mark.op.pool]).shape
+    if mark.op is Op.GATED_DELTA:
+        if shape[-1] % STATE_COLUMNS:
+            return f"its values' size is not a multiple of {STATE_COLUMNS}"
+    elif shape[1] % BLOCK_SIZE_MULTIPLE:
+        return f"its block size is not a multiple of {BLOCK_SIZE_MULTIPLE}"
+    # The kernel orders a block's bytes in its own way.
+    return None if op.results[1] in private else "other ops use its pool"
 
 
-def _weight_settings(op: Op, parts: list[Part]) -> dict[str, Any]:
-    if op is Op.EXPERTS:
-        return {"experts": matrix(parts), "expert_width": parts[0]["shape"][1]}
-    names = ("norm",) if op is Op.RMS_NORM else ("matrix", "bias")
-    return {name: matrix([part]) for name, part in zip(names, parts, strict=False)}
+def _settings(op: Operation, mark: Mark, parts: list[Part]) -> dict[str, Any]:
+    settings = dict(mark.attributes)
+    match mark.op:
+        case Op.EXPERTS | Op.ROUTED_EXPERTS:
+            count, width, _ = parts[0]["shape"]
+            stacks = {"experts": parts[:3], "biases": parts[3:5], "down_biases": parts[5:]}
+            settings |= {name: matrix(stack) for name, stack in stacks.items() if stack}
+            return settings | {"num_experts": count, "expert_width": width}
+        case Op.RMS_NORM:
+            offset = settings.pop("offset", 0) if parts else 1
+            (weight,) = parts or [zeros(mlir.type_of(op.result).shape[-1])]
+            return settings | {"norm": matrix([plus(weight, offset)])}
+    names = {Op.PAGED_ATTENTION: ["sinks"], Op.HEAD_LINEAR: ["heads"]}
+    pairs = zip(names.get(mark.op, ["matrix", "bias"]), parts, strict=False)
+    return settings | {name: matrix([part]) for name, part in pairs}

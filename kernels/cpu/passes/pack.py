@@ -22,7 +22,10 @@ from hloserve.kernels.cpu.passes.calls import ACTIVATIONS, Call, as_call, calls
 from hloserve.kernels.cpu.passes.recipes import Matrix, Tracer
 
 PACKED_WEIGHTS = "hloserve.packed_weights"
-_VECTORS, _MATRICES = ("norm", "q_norm", "k_norm", "bias"), ("matrix", "experts")
+# The settings that hold recipes. A stack has one entry for each expert or head, in a row.
+_VECTORS = ("norm", "q_norm", "k_norm", "bias", "sinks", "biases", "down_biases")
+_MATRICES = ("matrix", "experts", "heads")
+_STACKS = ("experts", "heads", "biases", "down_biases")
 _LINE = 64
 
 
@@ -37,12 +40,8 @@ def compress_weights(module: mlir.Module) -> Outcome:
 
 def quantize_weights(module: mlir.Module, quantization: str) -> Outcome:
     # A router is tiny, and a small error in it picks another expert.
-    routers = [mlir.producer(call.operands[1]) for call in calls(module, Op.EXPERTS)]
-    whole = [
-        call.settings["matrix"]
-        for call in map(as_call, routers)
-        if call and "matrix" in call.settings
-    ]
+    routings = [c.operands[1] for c in calls(module) if c.kernel in (Op.EXPERTS, Op.ROUTED_EXPERTS)]
+    whole = [call.settings.get("matrix") for value in routings for call in _sources(value)]
     # In 4 bits, the embedding and the head would add a quarter to the whole model's error.
     ends = [*calls(module, Op.EMBEDDING), *list(calls(module, Op.LINEAR))[-1:]]
     tables = [call.settings["matrix"] for call in ends]
@@ -59,6 +58,18 @@ def quantize_weights(module: mlir.Module, quantization: str) -> Outcome:
             "`hloserve inspect` says why"
         )
     return outcome
+
+
+def _sources(value: Value) -> Iterator[Call]:
+    """The kernel calls that a value comes from, through plain ops."""
+    pending, seen = [value], {value}
+    while pending:
+        op = mlir.producer(pending.pop())
+        if call := as_call(op):
+            yield call
+        elif op is not None:
+            pending += (new := set(mlir.inputs(op)) - seen)
+            seen |= new
 
 
 def set_codecs(module: mlir.Module, choose: Callable[[Matrix], Codec | None]) -> Outcome:
@@ -153,10 +164,10 @@ def _bind(call: Call, layout: _Layout) -> dict[str, Any]:
     for name, value in call.settings.items():
         if name == "activation":
             value = ACTIVATIONS[value]
-        elif name == "experts":
-            value = layout.add(list(_each_expert(value)))
+        elif name in (*_VECTORS, *_MATRICES) and value is None:
+            value = -1
         elif name in (*_VECTORS, *_MATRICES):
-            value = -1 if value is None else layout.add([value])
+            value = layout.add(list(_unstacked(value)) if name in _STACKS else [value])
         attributes[name] = value
     if call.kernel is Op.LINEAR:
         attributes["label"] += " {}x{}".format(*recipes.shape_of(call.settings["matrix"], 1))
@@ -164,19 +175,21 @@ def _bind(call: Call, layout: _Layout) -> dict[str, Any]:
 
 
 def _flops_per_token(call: Call) -> int:
-    if call.kernel is Op.EXPERTS:
-        one_expert = sum(math.prod(part["shape"][1:]) for part in call.settings["experts"]["parts"])
-        return 2 * one_expert * call.settings["top_k"]
-    if call.kernel is Op.LINEAR:
-        return 2 * math.prod(recipes.shape_of(call.settings["matrix"], 1))
+    if experts := call.settings.get("experts"):
+        top_k = call.settings.get("top_k") or call.operands[1].type.shape[1]
+        return 2 * top_k * sum(math.prod(part["shape"][1:]) for part in experts["parts"])
+    if call.kernel in (Op.LINEAR, Op.HEAD_LINEAR):
+        recipe = call.settings.get("matrix") or call.settings["heads"]
+        return 2 * math.prod(recipes.shape_of(recipe, 1))
     return 0
 
 
-def _each_expert(stacked: Matrix) -> Iterator[Matrix]:
-    for index in range(stacked["parts"][0]["shape"][0]):
-        gate, up, down = (recipes.one_of(part, index) for part in stacked["parts"])
-        yield stacked | recipes.matrix([gate, up], gated=True)
-        yield stacked | recipes.matrix([down])
+def _unstacked(stack: Matrix) -> Iterator[Matrix]:
+    """Of two parts or more, the first two are a gate and its values."""
+    for index in range(stack["parts"][0]["shape"][0]):
+        parts = [recipes.one_of(part, index) for part in stack["parts"]]
+        for group in filter(None, (parts[:2], parts[2:])):
+            yield stack | recipes.matrix(group, gated=len(group) == 2)
 
 
 def _emit_ffi(call: Call, target: str, packed: Value, attributes: dict[str, Any]) -> None:
@@ -187,8 +200,8 @@ def _emit_ffi(call: Call, target: str, packed: Value, attributes: dict[str, Any]
         )
 
     operands, aliases = [packed, *call.op.operands], []
-    if call.kernel is Op.PAGED_ATTENTION:
-        aliases.append(stablehlo.OutputOperandAlias.get([1], 5, []))
+    if call.kernel.pool is not None:
+        aliases.append(stablehlo.OutputOperandAlias.get([1], 2 + call.kernel.pool, []))
     with ir.InsertionPoint(call.op):
         bound = stablehlo.CustomCallOp(
             [result.type for result in call.op.results],

@@ -79,6 +79,14 @@ def reshaped(part: Part, shape: Sequence[int]) -> Part:
     return part if part["shape"] == [*shape] else _then(part, ["reshape", [*shape]], shape=[*shape])
 
 
+def zeros(size: int) -> Part:
+    return {"name": None, "steps": [], "dtype": "f32", "shape": [size]}
+
+
+def plus(part: Part, offset: float) -> Part:
+    return _then(part, ["add", offset], dtype="f32") if offset else part
+
+
 def one_of(part: Part, index: int) -> Part:
     return _then(part, ["index", index], shape=part["shape"][1:])
 
@@ -115,7 +123,7 @@ def make(recipe: Matrix, fetch: Fetch, lanes: int, dtype: str) -> np.ndarray:
 
 
 def _make_part(part: Part, fetch: Fetch) -> np.ndarray:
-    array = fetch(part["name"])
+    array = np.zeros(part["shape"]) if part["name"] is None else fetch(part["name"])
     for kind, how in part["steps"]:
         match kind:
             case "astype":
@@ -126,6 +134,8 @@ def _make_part(part: Part, fetch: Fetch) -> np.ndarray:
                 array = array.reshape(how)
             case "slice":
                 array = array[tuple(slice(*bounds) for bounds in how)]
+            case "add":
+                array = array.astype(np.float32) + how
             case "index":
                 array = array[how]
     return array

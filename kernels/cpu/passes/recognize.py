@@ -9,9 +9,7 @@ from hloserve.hlo_tools.passes.pipeline import Outcome
 from hloserve.hlo_tools.rows.lanes import dot_axes
 from hloserve.hlo_tools.signature import FLOATS, TensorType
 from hloserve.kernels.cpu.passes.calls import emit
-from hloserve.kernels.cpu.passes.recipes import Part, Tracer, matrix, one_of, reshaped, transposed
-
-MAX_BATCHED_MATRICES = 256  # each gets a call of its own
+from hloserve.kernels.cpu.passes.recipes import Part, Tracer, matrix, reshaped, transposed
 
 
 def recognize_ops(module: mlir.Module) -> Outcome:
@@ -59,32 +57,18 @@ def _matmul(op: Operation, tracer: Tracer) -> str | None:
     count, rows, inputs = (
         math.prod(x_type.shape[axis] for axis in axes) for axes in (x_batch, x_kept, x_summed)
     )
-    if count > MAX_BATCHED_MATRICES:
-        return f"it has over {MAX_BATCHED_MATRICES} matrices"
     outputs = math.prod(weight["shape"][axis] for axis in weight_kept)
     weight = transposed(weight, [*weight_batch, *weight_kept, *weight_summed])
     with ir.InsertionPoint(op):
-        x = mlir.transpose(mlir.convert(x, "f32"), [*x_batch, *x_kept, *x_summed])
+        x = mlir.transpose(mlir.convert(x, "f32"), [*x_kept, *x_batch, *x_summed])
         if count == 1:
             x, weight = mlir.reshape(x, (rows, inputs)), reshaped(weight, (outputs, inputs))
             product = _call(op, Op.LINEAR, x, weight, outputs)
         else:
-            x, weight = (
-                mlir.reshape(x, (count, rows, inputs)),
-                reshaped(weight, (count, outputs, inputs)),
-            )
-            products = []
-            for index in range(count):
-                part = stablehlo.slice(x, [index, 0, 0], [index + 1, rows, inputs], [1, 1, 1])
-                part = _call(
-                    op,
-                    Op.LINEAR,
-                    mlir.reshape(part, (rows, inputs)),
-                    one_of(weight, index),
-                    outputs,
-                )
-                products.append(mlir.reshape(part, (1, rows, outputs)))
-            product = stablehlo.concatenate(products, 0)
+            x = mlir.reshape(x, (rows, count, inputs))
+            heads = {"heads": matrix([reshaped(weight, (count, outputs, inputs))])}
+            call = emit(op, Op.HEAD_LINEAR, [x], [TensorType("f32", (rows, count, outputs))], heads)
+            product = mlir.transpose(mlir.convert(call.op.result, result.dtype), (1, 0, 2))
         if side == 0:
             product = mlir.transpose(mlir.reshape(product, (count, rows, outputs)), (0, 2, 1))
         product = mlir.reshape(product, result.shape)

@@ -32,7 +32,7 @@ def compile_rows(module: mlir.Module, library: Library) -> Outcome:
     outcome, found = Outcome(), scan(read_signature(module))
     if found.violations:
         return outcome
-    if inlined := mlir.inline(module, keeps=_is_attention):
+    if inlined := mlir.inline(module, keeps=_has_pool):
         outcome.changes["marked ops with no kernel, as plain ops"] = inlined
     analysis = RowAnalysis(module, found, _kernel)
     if plain_ops := _plain_ops(module, analysis):
@@ -91,9 +91,14 @@ def _count_logits(inner: int, indices: Array) -> Array:
     return inner * (1 + jnp.count_nonzero(indices[1:]))
 
 
-def _is_attention(function: Operation) -> bool:
+def _has_pool(function: Operation) -> bool:
     text = mlir.attribute(function, OP_ATTRIBUTE)
-    return bool(text) and Mark.from_json(text).op is Op.PAGED_ATTENTION
+    return bool(text) and Mark.from_json(text).op.pool is not None
+
+
+def _is_sequential(known: Known | None) -> bool:
+    """The reference of such an op walks the real tokens with code that knows no step shape."""
+    return known is not None and known[0] in (Op.RECURRENT, Op.GATED_DELTA)
 
 
 def _kernel(op: Operation) -> Known | None:
@@ -111,7 +116,11 @@ def _plain_ops(module: mlir.Module, analysis: RowAnalysis) -> list[PlainOp]:
         if whole and whole.cause and whole.cause not in seen:
             seen.add(whole.cause)
             causes.append(whole.cause)
-        elif as_call(op) or all(isinstance(state, Fixed) for state in states):
+        elif (
+            as_call(op)
+            or _is_sequential(known)
+            or all(isinstance(state, Fixed) for state in states)
+        ):
             continue
         elif whole:
             others.append(describe(op, "it follows an op that needs the whole batch"))

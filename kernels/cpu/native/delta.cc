@@ -1,0 +1,127 @@
+#include "delta.h"
+
+#include <cmath>
+
+#include "parallel.h"
+#include "profile.h"
+#include "weights.h"
+
+namespace hloserve {
+namespace {
+
+constexpr int kStrip = 32;
+constexpr int kWide = kRegisters > 16 ? kStrip / kLanes : 2;  // vectors that are held at once
+
+float InverseNorm(const float* x, int64_t size) {
+  Floats squares = {};
+  for (int64_t i = 0; i < size; i += kLanes) {
+    Floats v = LoadUpTo(x + i, size - i);
+    squares = Fma(v, v, squares);
+  }
+  return 1 / std::sqrt(Sum(squares) + 1e-6f);
+}
+
+// What some columns of the state hold for `key`.
+void Recall(const float* state, const float* key, int64_t size, float* recalled) {
+  Floats sums[kWide] = {};
+  for (int64_t i = 0; i < size; ++i, state += kStrip) {
+    __builtin_prefetch(state + size * kStrip, 0, 2);  // the next task's strip
+#pragma GCC unroll 8
+    for (int c = 0; c < kWide; ++c) sums[c] = Fma(Load(state + c * kLanes), Splat(key[i]), sums[c]);
+  }
+  std::memcpy(recalled, sums, sizeof sums);
+}
+
+struct Token {
+  const float *q, *k, *next_k;
+  float decay;
+};
+
+// Decays some columns and adds k * change. On the way it reads them with q, and, as `Recall` would,
+// with the next token's key.
+void Update(const float* from, float* to, Token token, int64_t size, const float* change,
+            float* out, float* recalled) {
+  Floats changes[kWide], outs[kWide] = {}, sums[kWide] = {};
+  std::memcpy(changes, change, sizeof changes);
+  for (int64_t i = 0; i < size; ++i, from += kStrip, to += kStrip) {
+#pragma GCC unroll 8
+    for (int c = 0; c < kWide; ++c) {
+      Floats state = Fma(Splat(token.k[i]), changes[c], Load(from + c * kLanes) * token.decay);
+      Store(state, to + c * kLanes);
+      outs[c] = Fma(state, Splat(token.q[i]), outs[c]);
+      sums[c] = Fma(state, Splat(token.next_k[i]), sums[c]);
+    }
+  }
+  std::memcpy(out, outs, sizeof outs);
+  std::memcpy(recalled, sums, sizeof sums);
+}
+
+// The state moves from slot to slot as it is updated, and lies in scratch memory between them.
+void RunStrip(const Delta& op, int64_t request, int64_t strip) {
+  thread_local Scratch memory;
+  int64_t size = op.key_dim, strips = op.value_dim / kStrip, head = strip / strips;
+  int64_t first = op.query_starts[request], end = op.query_starts[request + 1];
+  float* scratch = memory.Get<float>(size * kStrip);
+  auto place = [&](int64_t slot) {
+    return slot < 0 ? scratch : op.pool + (slot * op.heads * strips + strip) * size * kStrip;
+  };
+  auto row = [&](int64_t t) {
+    return (std::min(t, end - 1) * op.key_heads + head / (op.heads / op.key_heads)) * size;
+  };
+  if (first == end) return;
+  if (op.reads[request] < 0) std::fill_n(scratch, size * kStrip, 0.f);
+  float *state = place(op.reads[request]), recalled[kStrip], change[kStrip], out[kStrip];
+  for (int c = 0; c < kStrip; c += kWide * kLanes)
+    Recall(state + c, op.k + row(first), size, recalled + c);
+  for (int64_t t = first; t < end; ++t) {
+    int64_t at = t * op.heads + head, column = at * op.value_dim + strip % strips * kStrip;
+    for (int64_t i = 0; i < size; i += kCacheLine / sizeof(float)) {
+      __builtin_prefetch(op.q + row(t + 2) + i), __builtin_prefetch(op.k + row(t + 3) + i);
+    }
+    for (int c = 0; c < kStrip && t + 2 < end; c += kCacheLine / sizeof(float)) {
+      __builtin_prefetch(op.v + column + 2 * op.heads * op.value_dim + c);
+    }
+    Token token = {op.q + row(t), op.k + row(t), op.k + row(t + 1), op.decay[at]};
+    float key_scale = InverseNorm(token.k, size), *next = place(op.writes[t]);
+    float query_scale = InverseNorm(token.q, size) / std::sqrt(float(size));
+    for (int c = 0; c < kStrip; c += kLanes) {
+      Floats error = Load(op.v + column + c) - Load(recalled + c) * (token.decay * key_scale);
+      Store(error * (op.rate[at] * key_scale), change + c);
+    }
+    for (int c = 0; c < kStrip; c += kWide * kLanes) {
+      Update(state + c, next + c, token, size, change + c, out + c, recalled + c);
+    }
+    for (int c = 0; c < kStrip; c += kLanes)
+      Store(Load(out + c) * query_scale, op.out + column + c);
+    state = next;
+  }
+}
+
+void Check(const Delta& op) {
+  int64_t rows = op.reads.size();
+  Require(op.heads % op.key_heads == 0 && op.value_dim % kStrip == 0,
+          "the heads do not suit the delta rule's kernel");
+  Require(std::ssize(op.query_starts) == rows + 1 && op.num_requests >= 0 &&
+              op.num_requests <= rows && op.query_starts[0] == 0,
+          "request_distribution, query_start_loc and state_reads disagree");
+  for (int64_t r = 0; r < op.num_requests; ++r) {
+    Require(op.query_starts[r] <= op.query_starts[r + 1] && op.query_starts[r + 1] <= op.tokens,
+            "query_start_loc is out of range");
+  }
+  for (auto slots :
+       {op.reads.first(op.num_requests), op.writes.first(op.query_starts[op.num_requests])}) {
+    for (int32_t slot : slots) Require(slot < op.num_slots, "a state's slot is out of range");
+  }
+}
+
+}  // namespace
+
+void Run(const Delta& op) {
+  Check(op);
+  int64_t strips = op.heads * op.value_dim / kStrip;
+  bytes_read += op.num_requests * strips * op.key_dim * kStrip * sizeof(float);
+  ParallelFor(op.threads, op.num_requests * strips,
+              [&](int64_t task) { RunStrip(op, task / strips, task % strips); });
+}
+
+}  // namespace hloserve

@@ -1,0 +1,88 @@
+"""DeepSeek-V3 and GLM-4.7-Flash: latent attention, grouped routing and shared experts."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from hloserve.common.errors import HloserveError
+from hloserve.models.flax_nnx import nnx
+from hloserve.models.layers.architecture import Architecture, Rules
+from hloserve.models.layers.decoder import Decoder, Layer
+from hloserve.models.layers.feed_forward import MLP, Experts, SigmoidMixture
+from hloserve.models.layers.fields import Count, Factor, Size
+from hloserve.models.layers.latent_attention import LatentAttention, LatentConfig
+
+_GLM = {"moe_intermediate_size": 1536, "n_routed_experts": 64, "routed_scaling_factor": 1.8}
+_GLM |= {
+    "q_lora_rank": 768,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_GLM |= {"num_experts_per_tok": 4, "max_position_embeddings": 202752, "rms_norm_eps": 1e-5}
+
+
+class DeepseekV3Config(LatentConfig):
+    max_position_embeddings: Size = 4096
+    first_k_dense_replace: Count = 3
+    mlp_layer_types: tuple[Literal["dense", "sparse"], ...] | None = None
+    moe_layer_freq: Literal[1] = 1
+    moe_intermediate_size: Size = 2048
+    n_routed_experts: Count = 256
+    n_shared_experts: Count = 1
+    num_experts_per_tok: Size = 8
+    n_group: Size = 8
+    topk_group: Size = 4
+    norm_topk_prob: bool = True
+    routed_scaling_factor: Factor = 2.5
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+
+    @classmethod
+    def given_fields(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
+        is_glm = raw["model_type"] == "glm4_moe_lite"
+        return (_GLM | {"first_k_dense_replace": 1} if is_glm else {}) | super().given_fields(raw)
+
+    def is_dense(self, layer: int) -> bool:
+        if self.mlp_layer_types is None:
+            return layer < self.first_k_dense_replace
+        return self.mlp_layer_types[layer] == "dense"
+
+    def check(self) -> None:
+        super().check()
+        self.check_layers("mlp_layer_types")
+        self.check_at_most("num_experts_per_tok", "n_routed_experts")
+        self.check_at_most("topk_group", "n_group")
+        if self.n_routed_experts % self.n_group or self.n_routed_experts < 2 * self.n_group:
+            raise HloserveError("n_routed_experts must divide into n_group groups of two or more")
+
+
+def build(config: DeepseekV3Config) -> Decoder:
+    def mlp(index: int) -> nnx.Module:
+        if config.is_dense(index):
+            return MLP(config)
+        shared_size = config.n_shared_experts * config.moe_intermediate_size
+        return SigmoidMixture(
+            Experts(config, config.n_routed_experts, config.moe_intermediate_size),
+            config.num_experts_per_tok,
+            normalize=config.norm_topk_prob,
+            scale=config.routed_scaling_factor,
+            epsilon=1e-20,
+            groups=(config.topk_group, config.n_group),
+            shared=MLP(config, shared_size) if shared_size else None,
+        )
+
+    indices = range(config.num_hidden_layers)
+    return Decoder(config, [Layer(config, LatentAttention(config), mlp(i)) for i in indices])
+
+
+def rules(config: DeepseekV3Config) -> Rules:
+    return {
+        rf"^layers\.{config.num_hidden_layers}\.": None,
+        r"gate\.e_score_correction_bias": "expert_bias",
+        **config.latent_rules,
+    }
+
+
+NAMES = {"deepseek_v3": "DeepseekV3ForCausalLM", "glm4_moe_lite": "Glm4MoeLiteForCausalLM"}
+ARCHITECTURE = Architecture(NAMES, DeepseekV3Config, build, rules)

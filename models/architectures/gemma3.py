@@ -1,0 +1,51 @@
+"""Gemma 3: norms around each branch and on heads, and windows with their own rotary table."""
+
+from hloserve.models.layers.architecture import Architecture, Wrapper
+from hloserve.models.layers.attention import Attention
+from hloserve.models.layers.decoder import Decoder, Layer, SandwichLayer
+from hloserve.models.layers.feed_forward import MLP
+from hloserve.models.layers.fields import Factor, Size
+from hloserve.models.layers.two_ropes import TwoRopeConfig
+
+
+class Gemma3Config(TwoRopeConfig):
+    """The published multimodal configs give only what differs from these."""
+
+    norm_offset = 1
+
+    vocab_size: Size = 262208
+    hidden_size: Size = 2304
+    intermediate_size: Size = 9216
+    num_attention_heads: Size = 8
+    num_key_value_heads: Size = 4
+    head_dim: Size = 256
+    max_position_embeddings: Size = 131072
+    tie_word_embeddings: bool = True
+    attention_bias: bool = False
+    query_pre_attn_scalar: Factor = 256
+    final_logit_softcapping: Factor | None = None
+
+
+def build(config: Gemma3Config) -> Decoder:
+    def layer(index: int) -> Layer:
+        attention = Attention(
+            config.for_layer(index),
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+            qk_norm=True,
+            window=config.window(index),
+            scale=config.query_pre_attn_scalar**-0.5,
+        )
+        return SandwichLayer(config, attention, MLP(config))
+
+    layers = list(map(layer, range(config.num_hidden_layers)))
+    cap = config.final_logit_softcapping
+    return Decoder(config, layers, embedding_scale=config.hidden_size**0.5, soft_cap=cap)
+
+
+ARCHITECTURE = Architecture(
+    {"gemma3_text": "Gemma3ForCausalLM"},
+    Gemma3Config,
+    build,
+    wrappers={"gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text", True)},
+)

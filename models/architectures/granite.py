@@ -1,0 +1,100 @@
+"""Granite: multipliers throughout. Granite 4 adds Mamba-2 layers and experts."""
+
+from typing import Literal
+
+from pydantic import AliasChoices, Field
+
+from hloserve.models.flax_nnx import nnx
+from hloserve.models.layers.architecture import Architecture, Rules, split_rows
+from hloserve.models.layers.attention import Attention
+from hloserve.models.layers.config import DecoderConfig
+from hloserve.models.layers.decoder import Decoder, Layer
+from hloserve.models.layers.feed_forward import MLP, Experts, MixtureOfExperts
+from hloserve.models.layers.fields import Count, Factor, Size
+from hloserve.models.layers.mamba import Mamba, MambaConfig
+
+
+class GraniteConfig(MambaConfig):
+    max_position_embeddings: Size = 2048
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    embedding_multiplier: Factor = 1
+    attention_multiplier: Factor = 1
+    residual_multiplier: Factor = 1
+    logits_scaling: Factor = 1
+    # The rest is read only for granitemoehybrid.
+    layer_types: (
+        tuple[Literal["mamba", "linear_attention", "attention", "full_attention"], ...] | None
+    ) = Field(None, validation_alias=AliasChoices("layer_types", "layers_block_type"))
+    position_embedding_type: Literal["rope", "nope"] = "nope"
+    shared_intermediate_size: Size = 1024
+    num_local_experts: Count = 8
+    num_experts_per_tok: Count = 2
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self.model_type == "granitemoehybrid"
+
+    def has_mamba(self, layer: int) -> bool:
+        is_listed = self.layer_types is None or self.layer_types[layer] in (
+            "mamba",
+            "linear_attention",
+        )
+        return self.is_hybrid and is_listed
+
+    def check(self) -> None:
+        self.check_layers("layer_types")
+        has_mamba = any(map(self.has_mamba, range(self.num_hidden_layers)))
+        (MambaConfig if has_mamba else DecoderConfig).check(self)
+        if self.is_hybrid and self.num_local_experts:
+            self.check_at_most("num_experts_per_tok", "num_local_experts")
+
+
+def build(config: GraniteConfig) -> Decoder:
+    def mixer(index: int) -> nnx.Module:
+        if config.has_mamba(index):
+            return Mamba(config)
+        bias, scale = config.attention_bias, config.attention_multiplier
+        rotary = not config.is_hybrid or config.position_embedding_type == "rope"
+        return Attention(config, qkv_bias=bias, output_bias=bias, rotary=rotary, scale=scale)
+
+    def mlp() -> nnx.Module:
+        if not config.is_hybrid:
+            return MLP(config, bias=config.mlp_bias)
+        shared = MLP(config, config.shared_intermediate_size)
+        if not config.num_local_experts:
+            return shared
+        experts = Experts(config, config.num_local_experts, config.intermediate_size)
+        return MixtureOfExperts(experts, config.num_experts_per_tok, shared=shared)
+
+    indices = range(config.num_hidden_layers)
+    layers = [Layer(config, mixer(i), mlp(), config.residual_multiplier) for i in indices]
+    return Decoder(
+        config,
+        layers,
+        embedding_scale=config.embedding_multiplier,
+        logit_scale=1 / config.logits_scaling,
+    )
+
+
+def rules(config: GraniteConfig) -> Rules:
+    shared, inner = (
+        "mlp.shared_experts" if config.num_local_experts else "mlp",
+        config.shared_intermediate_size,
+    )
+    return {
+        r"\.mamba\.": ".self_attn.",
+        **config.mamba_rules,
+        r"shared_mlp\.input_linear": split_rows(
+            {f"{shared}.gate_proj": inner, f"{shared}.up_proj": inner}
+        ),
+        r"shared_mlp\.output_linear": f"{shared}.down_proj",
+        r"input_linear\.weight": "experts.gate_up_proj",
+        r"output_linear\.weight": "experts.down_proj",
+        r"router(\.layer)?": "gate",
+        "block_sparse_moe": "mlp",
+    }
+
+
+NAMES = {"granite": "GraniteForCausalLM", "granitemoehybrid": "GraniteMoeHybridForCausalLM"}
+ARCHITECTURE = Architecture(NAMES, GraniteConfig, build, rules)

@@ -1,0 +1,130 @@
+"""Qwen3.5 and Qwen3-Next: the gated delta rule in most layers, and gated attention."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax import Array
+
+from hloserve.hlo_tools.contract import Shard
+from hloserve.models.flax_nnx import nnx
+from hloserve.models.layers.architecture import Architecture, Rules, Wrapper, split_rows
+from hloserve.models.layers.attention import Attention
+from hloserve.models.layers.basic import Linear
+from hloserve.models.layers.convolution import taps_first
+from hloserve.models.layers.decoder import Decoder, Layer
+from hloserve.models.layers.feed_forward import MLP, Experts, MixtureOfExperts
+from hloserve.models.layers.fields import Count, Size
+from hloserve.models.layers.gated_delta import GatedDelta, GatedDeltaConfig
+
+_MOE = {"num_key_value_heads": 2, "intermediate_size": 5632, "num_experts": 256}
+_DEFAULTS = {
+    "qwen3_5_moe_text": _MOE,
+    "qwen3_next": _MOE | {"num_experts": 512, "num_experts_per_tok": 10},
+}
+
+
+class Qwen35Config(GatedDeltaConfig):
+    norm_offset = 1
+    in_rope_section = ("mrope_section", "mrope_interleaved")  # for text, all three axes agree
+
+    num_key_value_heads: Size = 4
+    head_dim: Size = 256
+    max_position_embeddings: Size = 32768
+    partial_rotary_factor: float = 0.25
+    attention_bias: bool = False
+    attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["silu", "swish"] = "silu"
+    layer_types: tuple[Literal["full_attention", "linear_attention"], ...] | None = None
+    full_attention_interval: Size = 4
+    num_experts: Count = 0
+    num_experts_per_tok: Size = 8
+    moe_intermediate_size: Size = 512
+    shared_expert_intermediate_size: Size = 512
+    norm_topk_prob: bool = True
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
+    @classmethod
+    def given_fields(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
+        defaults = _DEFAULTS.get(raw["model_type"], {})
+        return {"partial_rotary_factor": 0.25, **defaults, **super().given_fields(raw)}
+
+    def attends(self, layer: int) -> bool:
+        if self.layer_types is None:
+            return (layer + 1) % self.full_attention_interval == 0
+        return self.layer_types[layer] == "full_attention"
+
+    def check(self) -> None:
+        super().check()
+        self.check_layers("layer_types")
+        if self.num_experts:
+            self.check_at_most("num_experts_per_tok", "num_experts")
+
+
+class GatedAttention(Attention):
+    def __init__(self, config: Qwen35Config) -> None:
+        bias, width = config.attention_bias, config.num_attention_heads * config.head_dim
+        super().__init__(config, qkv_bias=bias, output_bias=bias, qk_norm=True)
+        self.gate_proj = Linear(config.hidden_size, width, Shard.COLUMN, bias)
+
+    def merge(self, mixed: Array, x: Array) -> Array:
+        return self.o_proj(mixed * jax.nn.sigmoid(self.gate_proj(x)))
+
+
+class SharedExpert(MLP):
+    def __init__(self, config: Qwen35Config) -> None:
+        super().__init__(config, config.shared_expert_intermediate_size)
+        self.gate = Linear(config.hidden_size, 1, Shard.NONE)
+
+    def __call__(self, x: Array) -> Array:
+        return super().__call__(x) * jax.nn.sigmoid(self.gate(x))
+
+
+def build(config: Qwen35Config) -> Decoder:
+    def mlp(index: int) -> nnx.Module:
+        is_dense = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+        if is_dense or not config.num_experts:
+            return MLP(config)
+        experts = Experts(config, config.num_experts, config.moe_intermediate_size)
+        top_k, normalize = config.num_experts_per_tok, config.norm_topk_prob
+        return MixtureOfExperts(experts, top_k, normalize=normalize, shared=SharedExpert(config))
+
+    def layer(index: int) -> Layer:
+        mixer = GatedAttention(config) if config.attends(index) else GatedDelta(config)
+        return Layer(config, mixer, mlp(index))
+
+    return Decoder(config, [layer(index) for index in range(config.num_hidden_layers)])
+
+
+def rules(config: Qwen35Config) -> Rules:
+    """Qwen3-Next fuses the delta rule's projections, a key head at a time."""
+    groups, key, size = config.linear_num_key_heads, config.linear_key_head_dim, config.head_dim
+    heads = config.linear_num_value_heads // groups
+    value = heads * config.linear_value_head_dim
+    parts = split_rows({"q": key, "k": key, "v": value, "z": value}, groups)
+    return {
+        "linear_attn": "self_attn",
+        "q_proj": split_rows({"q_proj": size, "gate_proj": size}, config.num_attention_heads),
+        "in_proj_qkvz": {
+            "in_proj_qkv": lambda a: np.concatenate([parts[name](a) for name in "qkv"]),
+            "in_proj_z": parts["z"],
+        },
+        "in_proj_ba": split_rows({"in_proj_b": heads, "in_proj_a": heads}, groups),
+        r"conv1d\.weight": {"conv1d.weight": taps_first},
+        "shared_expert_gate": "shared_experts.gate",
+        r"shared_expert\.": "shared_experts.",
+    }
+
+
+NAMES = {
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+    "qwen3_next": "Qwen3NextForCausalLM",
+}
+WRAPPERS = {
+    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text", False),
+    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", False),
+}
+ARCHITECTURE = Architecture(NAMES, Qwen35Config, build, rules, WRAPPERS)
