@@ -15,7 +15,7 @@ POOL_STRESS := tests/kernels/cpu/pool_stress.cc
 # The folder itself is listed, as its time changes when a file is removed.
 KERNEL_INPUTS := CMakeLists.txt pyproject.toml kernels/cpu/native $(NATIVE)
 ARM := build/arm
-ARM_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,linear attention rowwise sampling)
+ARM_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,linear attention delta rowwise sampling)
 DEVELOPMENT := \# Needed only for development
 
 # Test packages are installed without bytecode, since the tests import little of them.

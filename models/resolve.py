@@ -29,6 +29,7 @@ def resolve_bundle(model: str, block_size: int | None = None) -> Path:
         for name in manifest.files.keys() - {*PROGRAM_FILES, WEIGHTS_FILE}:
             if manifest.has_changed(name):
                 _report_edit(folder / name)
+        _report_images(manifest.lacks_images)
         return folder
     size = checked_block_size(block_size)
     return Holder.current().load(lambda: _unchanged(_cached_bundle(model, folder, size)))
@@ -37,6 +38,12 @@ def resolve_bundle(model: str, block_size: int | None = None) -> Path:
 @functools.cache
 def _report_edit(path: Path) -> None:
     logger.warning("%s has changed since the export, and is used as it is now", path)
+
+
+@functools.cache
+def _report_images(are_lacking: bool) -> None:
+    if are_lacking:
+        logger.info("Images and audio are off: only the checkpoint's text model is served")
 
 
 def _unchanged(bundle: Path) -> Path:
@@ -48,6 +55,7 @@ def _unchanged(bundle: Path) -> Path:
         raise
     for name in manifest.files:
         manifest.check_file(name)
+    _report_images(manifest.lacks_images)
     return bundle
 
 

@@ -89,7 +89,7 @@ class LLM:
             config.vocab_size,
             config.max_model_len,
             config.max_tokens,
-            pool_tokens=config.num_blocks * config.block_size,
+            pool_tokens=config.pool_tokens,
         )
 
     def generate(

@@ -13,6 +13,7 @@ from hloserve.models.checkpoints.text_side import read_text_files
 from hloserve.models.exporting.bundle import staged, write_bundle
 from hloserve.models.exporting.program import trace_program
 from hloserve.models.exporting.weight_tree import WeightTree
+from hloserve.models.layers.architecture import Rules
 from hloserve.models.layers.config import DecoderConfig
 
 
@@ -32,11 +33,11 @@ class Source(NamedTuple):
     texts: dict[str, str]
 
 
-def read_checkpoint(source: Path) -> Source:
-    """Reads all but the weights' values."""
+def read_checkpoint(source: Path, rules: Rules | None = None) -> Source:
+    """Reads all but the weights' values. By default, the architecture's rules name them."""
     require_config(source)
     config = read_config(source / CONFIG_FILE)
-    checkpoint = Checkpoint(source, stored_rules(config))
+    checkpoint = Checkpoint(source, stored_rules(config) if rules is None else rules)
     return Source(config, checkpoint, read_text_files(source))
 
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from hloserve.hlo_tools.contract import CacheKind
 from hloserve.runtime.decoding.state import ChoiceState
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.requests.outputs import TokenLogprobs
 from hloserve.runtime.sampling.sampler import Draw, Query, Sampler
-from hloserve.runtime.scheduling.sequence import Chunk
+from hloserve.runtime.scheduling.sequence import Chunk, TokenSequence
 
 T = TypeVar("T")
 
@@ -30,7 +31,24 @@ class Work:
         token_ids = chunk.sequence.token_ids[chunk.start : chunk.end]
         token_ids.extend(self.draft or chunk.sequence.unread)
         num_logits = chunk.num_logits + len(self.draft)
-        return BatchRow(token_ids, chunk.start, chunk.sequence.block_ids, num_logits)
+        return row_of(chunk.sequence, token_ids, chunk.start, num_logits)
+
+
+def row_of(
+    sequence: TokenSequence, token_ids: Sequence[int], start: int, num_logits: int
+) -> BatchRow:
+    """A row over the sequence's caches, as the scheduler laid them out for this step."""
+    paged, windowed = sequence.blocks.get(CacheKind.PAGED), sequence.blocks.get(CacheKind.WINDOWED)
+    slots = sequence.slots
+    return BatchRow(
+        token_ids,
+        start,
+        paged.ids if paged else (),
+        num_logits,
+        windowed.ids if windowed else None,
+        slots.read if slots else None,
+        slots.writes if slots else None,
+    )
 
 
 def decode(works: Sequence[Work], logits: Any, sampler: Sampler) -> None:

@@ -15,8 +15,8 @@ from hloserve.runtime.engine.options import EngineOptions
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.requests.outputs import FinishReason
 from hloserve.runtime.sampling.sampler import Sampler
-from hloserve.runtime.scheduling.block_pool import BlockPool
 from hloserve.runtime.scheduling.budget import StepLimits
+from hloserve.runtime.scheduling.keepers import make_keepers
 from hloserve.runtime.scheduling.scheduler import Scheduler
 from hloserve.runtime.scheduling.sequence import Plan, TokenSequence
 
@@ -39,15 +39,17 @@ class EngineCore:
         self._session, self._sampler, self._drafting = session, sampler, drafting
         self.counts: Counter[str] = Counter()  # keyed by the fields of `EngineStats`
         self.num_finished = 0  # choices
-        self.pool = BlockPool(config.num_blocks, options.enable_prefix_caching)
-        self.mover = KVMover(session, options, self.pool, self.counts, post)
+        keep_idle = options.enable_prefix_caching
+        keepers = make_keepers(config.pool_sizes, config.block_size, config.window, keep_idle)
+        self.pools = [keeper.pool for keeper in keepers]
+        self.mover = KVMover(session, options, keepers, self.counts, post)
         limits = StepLimits(
             config.block_size,
             config.max_num_batched_tokens,
             config.max_num_seqs,
             config.max_num_logits,
         )
-        self.scheduler = Scheduler(limits, self.pool, self._start_load)
+        self.scheduler = Scheduler(limits, keepers, self._start_load)
         self._host_share, self._planned_s = HostShare(), 0.0
         self._groups: dict[ChoiceGroup, None] = {}
         self._choices: dict[TokenSequence, ChoiceState] = {}  # those in the scheduler
@@ -165,7 +167,7 @@ class EngineCore:
             lease = self.mover.export(group, choice.sequence)
         if choice.finish_reason == "error":  # its own blocks may hold a NaN
             cached = (group.cached_tokens or 0) // self._session.config.block_size
-            self.pool.forget(choice.sequence.block_ids[cached:])
+            self.scheduler.forget(choice.sequence, cached)
         else:
             self.mover.save(choice.sequence)
         self.scheduler.remove(choice.sequence)
@@ -173,6 +175,8 @@ class EngineCore:
             self._drafting.forget(choice)
         return lease
 
-    def _start_load(self, sequence: TokenSequence) -> bool:
+    def _start_load(self, sequence: TokenSequence, cached: int) -> bool:
         group = self._choices[sequence].group
-        return self.mover.load(group, sequence, self.scheduler.finish_load)
+        return self.mover.load(
+            group, sequence, cached, lambda: self.scheduler.finish_load(sequence)
+        )

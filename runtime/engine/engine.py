@@ -47,7 +47,7 @@ class Engine:
         self.options.check_role(self.config.role)
         self.failure: BaseException | None = None  # what killed the loop
         self._kv_cache = session.kv_cache
-        self._pool_tokens = self.config.num_blocks * self.config.block_size
+        self._pool_tokens = self.config.pool_tokens
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # no group enters the inbox once `_stopped` is set
         self._stopped = False
@@ -128,8 +128,8 @@ class Engine:
         return EngineStats(
             running=running,
             waiting=unfinished - running,
-            used_blocks=core.pool.num_blocks - core.pool.num_free,
-            num_blocks=core.pool.num_blocks,
+            used_blocks=sum(pool.num_blocks - pool.num_free for pool in core.pools),
+            num_blocks=sum(pool.num_blocks for pool in core.pools),
             live_leases=transfers.live_leases,
             transfers_in_flight=transfers.in_flight,
             kv_sent_bytes=transfers.sent_bytes,

@@ -1,7 +1,11 @@
 """What one step computes, as plain data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from hloserve.hlo_tools.contract import CacheKind, Role
+
+TABLE_ROLES = {CacheKind.PAGED: Role.BLOCK_TABLES, CacheKind.WINDOWED: Role.WINDOW_BLOCK_TABLES}
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,3 +16,10 @@ class BatchRow:
     start_position: int  # how many of the sequence's tokens already have their KV
     block_ids: Sequence[int]  # covers at least start_position + len(token_ids) tokens
     num_logits: int  # logits are wanted for this many of the last tokens
+    window_block_ids: Sequence[int] | None = None  # by default, `block_ids`
+    state_read: int | None = None  # the slot with the state at `start_position`, unless that is 0
+    state_writes: Mapping[int, int] | None = None  # slots for the state after that many tokens
+
+    def table(self, role: Role) -> Sequence[int]:
+        is_own = role is Role.WINDOW_BLOCK_TABLES and self.window_block_ids is not None
+        return (self.window_block_ids or ()) if is_own else self.block_ids

@@ -48,6 +48,9 @@ class Compiler:
         """With the weights, decides what a KV block means. Saved blocks are found by it."""
         o, has_kernels = self.options, KERNEL_PASS not in self.options.disable_passes
         choices = f"{o.platform} {o.tensor_parallel_size} {o.quantization} {has_kernels}"
+        short = self.program.signature.default_model_len
+        if short and self._config.max_blocks_per_seq > -(-short // self._config.block_size):
+            choices += " long"
         return digest(KV_FORMAT_VERSION, self.program.digest, choices, self._config.block_size)
 
     @functools.cached_property

@@ -31,7 +31,7 @@ class Executor:
         self._logits_output, self._roles = found.logits_output, found.roles
         self._pool_outputs = [p.aliased_output or 0 for p in found.kv_caches]
         self.inputs = StepInputs(
-            {role: p.type.shape for role, p in found.roles.items()}, block_size
+            {role: p.type.shape for role, p in found.roles.items()}, block_size, found.cache_kinds
         )
 
         given = {p: weights[p.name or ""] for p in found.weights}

@@ -13,15 +13,16 @@ import jax
 import jax.numpy as jnp
 
 from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.contract import CacheKind
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.scan import scan
-from hloserve.hlo_tools.session_config import SessionConfig, weight_bytes
-from hloserve.hlo_tools.signature import DTYPES, Parameter
+from hloserve.hlo_tools.session_config import SessionConfig, describe_bytes, weight_bytes
+from hloserve.hlo_tools.signature import DTYPES, Parameter, Signature
 from hloserve.kernels.cpu.library import KernelTime, best_library
 from hloserve.kernels.cpu.memory import allocation_program
 from hloserve.runtime.execution import pjrt, sizing
-from hloserve.runtime.execution.batch import BatchRow
+from hloserve.runtime.execution.batch import TABLE_ROLES, BatchRow
 from hloserve.runtime.execution.compiler import Compiler, digest
 from hloserve.runtime.execution.executor import Executor
 from hloserve.runtime.execution.weights import are_packed, load_weights, weights_digest
@@ -63,7 +64,9 @@ class Session:
             Executor(step, weights, pools, devices, config.block_size) for step in compiled.steps
         ]
         self.kv_cache = KVCacheManager(
-            [DeviceBufferRef(pool) for pool in pools], BufferSpec(options.slice_byte_size)
+            [DeviceBufferRef(pool) for pool in pools],
+            BufferSpec(options.slice_byte_size),
+            groups=[list(CacheKind).index(kind) for kind in found.cache_kinds],
         )
         self.same_bits = compiled.verdict.same_bits
         self.flops_per_token = compiled.verdict.flops_per_token
@@ -75,16 +78,7 @@ class Session:
 
         for warning in compiled.verdict.warnings:
             logger.warning("%s", warning)
-        pool_tokens = config.num_blocks * config.block_size
-        logger.info("the KV pool holds %s tokens", f"{pool_tokens:,}")
-        if (
-            not options.max_model_len
-            and config.max_model_len == pool_tokens
-            and config.max_model_len != program.signature.max_model_len
-        ):
-            logger.warning(
-                "max_model_len is %s, since no more fits in the KV pool", f"{pool_tokens:,}"
-            )
+        _log_pool(config, options, program.signature)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -199,14 +193,44 @@ class Session:
                 f"{row.num_logits}; it must end within max_model_len, {c.max_model_len:,}"
             )
         pages = math.ceil((row.start_position + count) / c.block_size)
-        if (
-            len(row.block_ids) < pages
-            or min(row.block_ids) < 0
-            or max(row.block_ids) >= c.num_blocks
-        ):
-            raise HloserveError(
-                f"block_ids must be {pages} or more ids from 0 to {c.num_blocks - 1}"
-            )
+        for kind, size in c.pool_sizes.items():
+            if kind is CacheKind.STATE:
+                slots = [row.state_read or 0, *(row.state_writes or {}).values()]
+                is_lost = row.start_position and row.state_read is None
+                if is_lost or min(slots) < 0 or max(slots) >= size:
+                    raise HloserveError(
+                        f"state_read and state_writes must be slots from 0 to {size - 1}"
+                    )
+            elif (
+                len(ids := row.table(TABLE_ROLES[kind])) < pages or min(ids) < 0 or max(ids) >= size
+            ):
+                raise HloserveError(f"block_ids must be {pages} or more ids from 0 to {size - 1}")
+
+
+def _log_pool(config: SessionConfig, options: SessionOptions, signature: Signature) -> None:
+    parts = (
+        f"{count:,} states"
+        if kind is CacheKind.STATE
+        else f"{count * config.block_size:,} tokens{' in windows' * (kind is CacheKind.WINDOWED)}"
+        for kind, count in config.pool_sizes.items()
+    )
+    size = describe_bytes(config.pool_bytes)
+    logger.info(
+        "the KV pool holds %s, in %s (--kv_cache_memory_bytes=%d)",
+        " and ".join(parts),
+        size,
+        config.pool_bytes,
+    )
+    length, longest = config.max_model_len, signature.max_model_len
+    if options.max_model_len or length == longest:
+        return
+    if length == signature.default_model_len:
+        logger.info(
+            "max_model_len is %s; a longer one switches to the model's long-context form",
+            f"{length:,}",
+        )
+    elif length == config.pool_tokens:
+        logger.warning("max_model_len is %s, since no more fits in the KV pool", f"{length:,}")
 
 
 def _allocate_pools(parameters: Sequence[Parameter], devices: pjrt.Devices) -> list[jax.Array]:

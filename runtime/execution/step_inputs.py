@@ -1,12 +1,12 @@
 """Lays a batch out in the padded arrays of the program contract."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from hloserve.hlo_tools.contract import Role
-from hloserve.runtime.execution.batch import BatchRow
+from hloserve.hlo_tools.contract import CacheKind, Role
+from hloserve.runtime.execution.batch import TABLE_ROLES, BatchRow
 
 _ALIGNMENT = 64  # at which the CPU device uses an array without copying it
 
@@ -14,11 +14,14 @@ _ALIGNMENT = 64  # at which the CPU device uses an array without copying it
 class StepInputs:
     """The arrays for one compiled shape. Filling costs what the batch holds, not what fits."""
 
-    def __init__(self, shapes: Mapping[Role, tuple[int, ...]], block_size: int) -> None:
+    def __init__(
+        self, shapes: Mapping[Role, tuple[int, ...]], block_size: int, kinds: Iterable[CacheKind]
+    ) -> None:
         self.arrays = {role: _aligned_zeros(shape) for role, shape in shapes.items()}
         (self._tokens,), (self._rows,) = shapes[Role.INPUT_IDS], shapes[Role.SEQ_LENS]
         (self.num_logits,) = shapes[Role.LOGITS_INDICES]
-        self._tables = self.arrays[Role.BLOCK_TABLES].reshape(self._rows, -1)
+        roles = {TABLE_ROLES[kind] for kind in kinds if kind in TABLE_ROLES}
+        self._tables = [(role, self.arrays[role].reshape(self._rows, -1)) for role in roles]
         self._block_size = block_size
         self._used_rows = self._used_pages = 0
 
@@ -30,7 +33,8 @@ class StepInputs:
         positions: list[int] = []
         wanted: list[int] = []
         starts, lengths, decodes = [0], [], 0
-        self._tables[: self._used_rows, : self._used_pages] = 0
+        for _, table in self._tables:
+            table[: self._used_rows, : self._used_pages] = 0
         self._used_rows, self._used_pages = len(rows), 0
         for index, row in enumerate(rows):
             length = row.start_position + len(row.token_ids)
@@ -42,13 +46,26 @@ class StepInputs:
             decodes += len(ids) == index + 1
             pages = -(-length // self._block_size)
             self._used_pages = max(self._used_pages, pages)
-            self._tables[index, :pages] = row.block_ids[:pages]
+            for role, table in self._tables:
+                table[index, :pages] = row.table(role)[:pages]
         self._write(Role.INPUT_IDS, ids)
         self._write(Role.INPUT_POSITIONS, positions)
         self._write(Role.QUERY_START_LOC, starts, padding=len(ids))
         self._write(Role.SEQ_LENS, lengths)
         self._write(Role.LOGITS_INDICES, wanted)
         self.arrays[Role.REQUEST_DISTRIBUTION][:] = decodes, decodes, len(rows)
+        if Role.STATE_READS in self.arrays:
+            self._fill_state(rows, starts)
+
+    def _fill_state(self, rows: Sequence[BatchRow], starts: Sequence[int]) -> None:
+        reads = [-1 if row.state_read is None else row.state_read for row in rows]
+        self._write(Role.STATE_READS, reads, padding=-1)
+        writes = self.arrays[Role.STATE_WRITES]
+        writes.fill(-1)
+        for row, start in zip(rows, starts, strict=False):
+            for position, slot in (row.state_writes or {}).items():
+                if 0 < (count := position - row.start_position) <= len(row.token_ids):
+                    writes[start + count - 1] = slot
 
     def _write(self, role: Role, values: list[int], padding: int = 0) -> None:
         array = self.arrays[role]

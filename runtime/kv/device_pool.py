@@ -28,22 +28,51 @@ class Staging:
     layers: Layers  # views that divide `buffer`
 
 
+@dataclass(frozen=True)
+class Group:
+    """Buffers that share their block ids. One group's ids follow those of the group before."""
+
+    ids: range
+    layers: tuple[int, ...]
+    slice_byte_size: tuple[int, ...]
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(self.slice_byte_size)
+
+    def staging(self, num_blocks: int) -> Staging:
+        buffer = np.empty(num_blocks * self.block_bytes, np.uint8)
+        layers = np.split(buffer, num_blocks * np.cumsum(self.slice_byte_size)[:-1])
+        return Staging(buffer, [layer.reshape(num_blocks, -1) for layer in layers])
+
+
 class DevicePool:
     """Runs steps and copies one at a time, in the order they were asked for.
 
-    `gather` and `scatter` may be called only from an operation given to `submit` or `call`.
+    `gather` and `scatter` take blocks of one group, and may be called only
+    from an operation given to `submit` or `call`.
     """
 
-    def __init__(self, refs: Sequence[DeviceBufferRef], spec: BufferSpec) -> None:
+    def __init__(
+        self, refs: Sequence[DeviceBufferRef], spec: BufferSpec, groups: Sequence[int]
+    ) -> None:
         self.refs = tuple(refs)
         self.slice_byte_size = tuple(spec.resolve(ref) for ref in self.refs)
-        counts = {r.nbytes // n for r, n in zip(self.refs, self.slice_byte_size, strict=True)}
-        if len(counts) != 1:
-            raise HloserveError(
-                f"the buffers hold {sorted(counts)} blocks; give one buffer a layer, all with the "
-                "same number of blocks"
-            )
-        (self.num_blocks,) = counts
+        self.groups: list[Group] = []
+        self.num_blocks = 0
+        for label in sorted(set(groups)):
+            layers = tuple(index for index, each in enumerate(groups) if each == label)
+            slices = tuple(self.slice_byte_size[index] for index in layers)
+            counts = {refs[i].nbytes // size for i, size in zip(layers, slices, strict=True)}
+            if len(counts) > 1:
+                raise HloserveError(
+                    f"the buffers hold {sorted(counts)} blocks; give one buffer a layer, all with "
+                    "the same number of blocks"
+                )
+            first, self.num_blocks = self.num_blocks, self.num_blocks + counts.pop()
+            self.groups.append(Group(range(first, self.num_blocks), layers, slices))
+        if not refs or len(groups) != len(refs):
+            raise HloserveError("give one buffer a layer, and one of `groups` for each")
         devices = {device for ref in self.refs for device in ref.array.devices()}
         self.in_host_memory = len(devices) == 1 and devices.pop().platform == "cpu"
         self._ever_donated = False
@@ -91,19 +120,22 @@ class DevicePool:
         finally:
             self._lock.release()
 
-    def staging(self, num_blocks: int) -> Staging:
-        buffer = np.empty(num_blocks * sum(self.slice_byte_size), np.uint8)
-        layers = np.split(buffer, num_blocks * np.cumsum(self.slice_byte_size)[:-1])
-        return Staging(buffer, [layer.reshape(num_blocks, -1) for layer in layers])
+    def group_of(self, block_id: int) -> Group:
+        return next(group for group in self.groups if block_id < group.ids.stop)
+
+    def bytes_of(self, block_ids: Sequence[int]) -> int:
+        return sum(self.group_of(block_id).block_bytes for block_id in block_ids)
 
     def gather(self, block_ids: np.ndarray, into: Staging) -> Callable[[], Staging]:
         """Starts a copy. The call that it returns waits for it, and needs no turn at the pool."""
+        group = self.group_of(block_ids[0])
+        block_ids = block_ids - group.ids.start
         if self.in_host_memory:
-            for view, layer in zip(self._host_views(), into.layers, strict=True):
+            for view, layer in zip(self._host_views(group), into.layers, strict=True):
                 view.take(block_ids, axis=0, out=layer, mode="clip")  # "raise" would copy twice
             return lambda: into
         padded = _pad_to_power_of_two(block_ids)
-        gathered = [_gather(ref.array, padded, self.num_blocks) for ref in self.refs]
+        gathered = [_gather(self.refs[i].array, padded, len(group.ids)) for i in group.layers]
         for array in gathered:
             array.copy_to_host_async()
 
@@ -116,18 +148,20 @@ class DevicePool:
         return finish
 
     def scatter(self, block_ids: np.ndarray, layers: Layers) -> None:
+        group = self.group_of(block_ids[0])
+        is_filled, self._filled[block_ids] = self._filled[block_ids].all(), True
+        block_ids = block_ids - group.ids.start
         if not self.in_host_memory:
-            self._donate(partial(self._scatter_on_device, block_ids, layers))
+            self._donate(partial(self._scatter_on_device, group, block_ids, layers))
             return
         if not self._ever_donated:
             # A buffer from `device_put` may be the caller's own memory, or a read-only mapping.
             self._donate(lambda arrays: (_take_ownership(arrays), None))
-        pairs = list(zip(self._host_views(), layers, strict=True))
-        if self._filled[block_ids].all():
+        pairs = list(zip(self._host_views(group), layers, strict=True))
+        if is_filled:
             _write(block_ids, pairs)
             return
         # A block's first write faults its memory in, which can cost ten times the copy.
-        self._filled[block_ids] = True
         other_half = self._helper.submit(_write, block_ids, pairs[1::2])
         try:
             _write(block_ids, pairs[::2])
@@ -135,12 +169,13 @@ class DevicePool:
             other_half.result()
 
     def _scatter_on_device(
-        self, block_ids: np.ndarray, layers: Layers, arrays: list[jax.Array]
+        self, group: Group, block_ids: np.ndarray, layers: Layers, arrays: list[jax.Array]
     ) -> tuple[list[jax.Array], None]:
-        padded, successors = _pad_to_power_of_two(block_ids), []
-        for array, layer in zip(arrays, layers, strict=True):
+        padded, successors = _pad_to_power_of_two(block_ids), list(arrays)
+        for index, layer in zip(group.layers, layers, strict=True):
+            array = arrays[index]
             rows = _pad_to_power_of_two(layer).view(array.dtype)
-            successors.append(_scatter(array, padded, rows, self.num_blocks, array.sharding))
+            successors[index] = _scatter(array, padded, rows, len(group.ids), array.sharding)
         return successors, None
 
     def _donate(self, run: Callable[[list[jax.Array]], tuple[list[jax.Array], T]]) -> T:
@@ -163,17 +198,17 @@ class DevicePool:
             except Exception as error:
                 future.set_exception(error)
 
-    def _host_views(self) -> Layers:
+    def _host_views(self, group: Group) -> Layers:
         """Unlike `np.asarray`, a view over the raw pointer does not defeat the next donation."""
         arrays = [ref.array for ref in self.refs]
         if not self._viewed or any(map(operator.is_not, arrays, self._viewed)):
             self._viewed, self._views = [], []
-            for array in arrays:
+            for array, size in zip(arrays, self.slice_byte_size, strict=True):
                 pointer = array.block_until_ready().unsafe_buffer_pointer()
                 memory = (ctypes.c_uint8 * array.nbytes).from_address(pointer)
-                self._views.append(np.ctypeslib.as_array(memory).reshape(self.num_blocks, -1))
+                self._views.append(np.ctypeslib.as_array(memory).reshape(-1, size))
             self._viewed = arrays
-        return self._views
+        return [self._views[index] for index in group.layers]
 
 
 def _write(block_ids: np.ndarray, pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:

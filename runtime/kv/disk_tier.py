@@ -16,6 +16,7 @@ from hloserve.common.errors import HloserveError
 
 MAGIC = b"hloserve-block-1"  # then a checksum of the file's name and the block, then the block
 CHECKSUM_BYTES = 16
+HEADER_BYTES = len(MAGIC) + CHECKSUM_BYTES
 OWN_NAME = re.compile(r"[0-9a-f]{64}\.kv(\.\w+\.tmp)?")
 STALE_TEMPORARY_S = 60
 SLACK = 0.1  # the share of the cap that is written between two scans of the folder
@@ -28,12 +29,13 @@ class DiskTier:
     """
 
     def __init__(self, folder: Path, max_bytes: int, model: str, block_bytes: int) -> None:
+        """`block_bytes` is the size of the largest kind of block."""
         self._folder = _private_folder(Path(folder).expanduser())
-        self._max_bytes, self._block_bytes = max_bytes, block_bytes
+        self._max_bytes = max_bytes
         self._model = hashlib.sha256(model.encode()).digest()
-        self._file_bytes = len(MAGIC) + CHECKSUM_BYTES + block_bytes
-        self.max_blocks = int(max_bytes * (1 - SLACK)) // self._file_bytes
-        if not self.max_blocks:
+        self._file_bytes = HEADER_BYTES + block_bytes
+        self.usable_bytes = int(max_bytes * (1 - SLACK))
+        if self.usable_bytes < self._file_bytes:
             raise HloserveError(
                 f"kv_cache_dir_gib allows {max_bytes:,} bytes, but one block takes "
                 f"{self._file_bytes:,}; raise it"
@@ -48,8 +50,8 @@ class DiskTier:
         path = self._path(block_hash)
         try:
             with path.open("rb", buffering=0) as file:
-                header = file.read(len(MAGIC) + CHECKSUM_BYTES)
-                whole = file.readinto(out.data) == self._block_bytes and not file.read(1)
+                header = file.read(HEADER_BYTES)
+                whole = file.readinto(out.data) == out.nbytes and not file.read(1)
         except OSError:
             return False
         return whole and header == _header(path, out)
@@ -59,9 +61,9 @@ class DiskTier:
             self._path(block_hash).unlink()
 
     def write(self, block_hash: bytes, block: np.ndarray, used_ns: int) -> None:
-        if self._room_bytes < self._file_bytes:
+        if self._room_bytes < HEADER_BYTES + block.nbytes:
             self._trim()
-        self._room_bytes -= self._file_bytes
+        self._room_bytes -= HEADER_BYTES + block.nbytes
         path = self._path(block_hash)
         descriptor, name = tempfile.mkstemp(".tmp", f"{path.name}.", self._folder)  # mode 0600
         try:

@@ -15,26 +15,28 @@ class HostTier:
 
     def __init__(self, kv_cache: KVCacheManager, max_bytes: int) -> None:
         self._kv_cache = kv_cache
-        self._max_blocks = max_bytes // sum(kv_cache.slice_byte_size)
-        self._blocks: OrderedDict[bytes, Future[np.ndarray]] = OrderedDict()  # oldest use first
+        self._room_bytes, self._max_bytes = max_bytes, max_bytes
+        self._blocks: OrderedDict[bytes, tuple[Future[np.ndarray], int]] = OrderedDict()
         self._splitter = ThreadPoolExecutor(1, "hloserve-kv-host")
 
-    def save(self, evicted: Sequence[tuple[bytes, int]]) -> None:
-        """Call it before asking for anything that overwrites the blocks."""
+    def save(self, evicted: Sequence[tuple[bytes, int]], block_bytes: int) -> None:
+        """Takes blocks of one group. Call it before asking for anything that overwrites them."""
         new = {key: block_id for key, block_id in evicted if self.find(key) is None}
-        if not new or not self._max_blocks:
+        if not new or block_bytes > self._max_bytes:
             return
         copy = self._kv_cache.copy_to_host(new.values())
         for index, key in enumerate(new):
-            self._blocks[key] = self._splitter.submit(_join_layers, copy, index)
-        while len(self._blocks) > self._max_blocks:
-            self._blocks.popitem(last=False)
+            self._blocks[key] = self._splitter.submit(_join_layers, copy, index), block_bytes
+        self._room_bytes -= len(new) * block_bytes
+        while self._room_bytes < 0:
+            _, (_, size) = self._blocks.popitem(last=False)  # the one used longest ago
+            self._room_bytes += size
 
     def find(self, block_hash: bytes) -> Future[np.ndarray] | None:
         if block_hash not in self._blocks:
             return None
         self._blocks.move_to_end(block_hash)
-        return self._blocks[block_hash]
+        return self._blocks[block_hash][0]
 
     def close(self) -> None:
         self._splitter.shutdown()

@@ -16,7 +16,7 @@ import numpy as np
 
 from hloserve.common.errors import HloserveError
 from hloserve.runtime.kv.buffers import BufferSpec, DeviceBufferRef
-from hloserve.runtime.kv.device_pool import DevicePool, Layers
+from hloserve.runtime.kv.device_pool import DevicePool, Group, Layers
 from hloserve.runtime.kv.lease import Grant, Lease, Signer, TransferError
 from hloserve.runtime.kv.transfer import BlockServer, read_blocks
 
@@ -52,8 +52,11 @@ class KVCacheManager:
         address: str | None = None,
         secret: str | bytes | None = None,
         fingerprint: str = "",
+        groups: Sequence[int] | None = None,
     ) -> None:
-        self._pool = DevicePool(refs, spec or BufferSpec())
+        """Buffers with the same number in `groups` share block ids, which follow lower groups'."""
+        self._pool = DevicePool(refs, spec or BufferSpec(), groups or [0] * len(refs))
+        self.groups = self._pool.groups
         self.num_blocks, self.slice_byte_size = self._pool.num_blocks, self._pool.slice_byte_size
         self._copiers = ThreadPoolExecutor(MAX_PARALLEL_COPIES, "hloserve-kv-read")
         self._lock = threading.Lock()  # guards the two counters
@@ -107,14 +110,15 @@ class KVCacheManager:
     def copy_to_host(self, block_ids: Iterable[int]) -> Future[Layers]:
         """Resolves to one uint8 array `[blocks, slice_byte_size]` a layer."""
         ids, pool = np.array(self._check(block_ids), np.int32), self._pool
-        started = pool.submit(lambda: pool.gather(ids, pool.staging(len(ids))))
+        group = self._one_group(ids)
+        started = pool.submit(lambda: pool.gather(ids, group.staging(len(ids))))
         return self._copiers.submit(lambda: started.result()().layers)
 
     def copy_from_host(self, block_ids: Iterable[int], layers: Layers) -> Future[None]:
         """Writes what `copy_to_host` returned. Leave `layers` unchanged until it resolves."""
         ids = np.array(self._check(block_ids, writing=True), np.int32)
         pool, layers = self._pool, list(layers)
-        expected = [f"uint8{[len(ids), size]}" for size in self.slice_byte_size]
+        expected = [f"uint8{[len(ids), size]}" for size in self._one_group(ids).slice_byte_size]
         given = [f"{layer.dtype}{list(layer.shape)}" for layer in layers]
         if given != expected:
             raise HloserveError(f"layers are {given}; for these blocks they must be {expected}")
@@ -207,13 +211,19 @@ class KVCacheManager:
                     f"{len(ids)} block_ids; give one for each block that is read"
                 )
             read_blocks(lease, skip, ids, self._pool, signer, self._timeout_s)
-            self._count(done=1, received_bytes=len(ids) * sum(self.slice_byte_size))
+            self._count(done=1, received_bytes=self._pool.bytes_of(ids))
         except Exception:
             self._count(failed=1)
             raise
         finally:
             self._unpin(ids)
             self._count(reading=-1)
+
+    def _one_group(self, block_ids: np.ndarray) -> Group:
+        group = self._pool.group_of(block_ids.min())
+        if block_ids.max() >= group.ids.stop:
+            raise HloserveError("block_ids are of several groups; copy one group at a time")
+        return group
 
     def _check_open(self) -> None:
         if self._closed:

@@ -19,12 +19,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from hloserve.common.errors import HloserveError
-from hloserve.runtime.kv.device_pool import DevicePool, Layers, Staging
+from hloserve.runtime.kv.device_pool import DevicePool, Group, Layers, Staging
 from hloserve.runtime.kv.lease import GrantTable, Lease, Signer, TransferError
 
 GREETING = b"hloserve-kv-1\n"
@@ -112,7 +113,7 @@ class BlockServer:
         try:
             channel.send(GRANTED + self._signer.sign("serve", GRANTED + request))
             _send_blocks(channel, grant.block_ids[skip:], self._pool)
-            sent = len(grant.block_ids[skip:]) * sum(self._pool.slice_byte_size)
+            sent = self._pool.bytes_of(grant.block_ids[skip:])
         finally:
             grant.release()
             self._on_end(sent)
@@ -155,14 +156,14 @@ def _ask(channel: "_Channel", lease: Lease, skip: int, signer: Signer) -> None:
 
 
 def _send_blocks(channel: "_Channel", block_ids: Sequence[int], pool: DevicePool) -> None:
-    batches, staging = deque(_split(block_ids, pool)), cache(pool.staging)
+    batches, staging = deque(_split(block_ids, pool)), cache(Group.staging)
 
     def gather_rest() -> deque[Callable[[], Staging]]:
-        return deque(pool.gather(ids, pool.staging(len(ids))) for ids in batches)
+        return deque(pool.gather(ids, pool.group_of(ids[0]).staging(len(ids))) for ids in batches)
 
     while batches and pool.is_idle():
         ids = batches.popleft()
-        finish = pool.call(partial(pool.gather, ids, staging(len(ids))))
+        finish = pool.call(partial(pool.gather, ids, staging(pool.group_of(ids[0]), len(ids))))
         channel.send(finish().buffer.data)
     rest = pool.call(gather_rest) if batches else deque()
     while rest:
@@ -171,14 +172,18 @@ def _send_blocks(channel: "_Channel", block_ids: Sequence[int], pool: DevicePool
 
 def _receive_blocks(channel: "_Channel", block_ids: Sequence[int], pool: DevicePool) -> None:
     arrived: list[tuple[np.ndarray, Layers]] = []
-    staging = cache(pool.staging)
+    staging = cache(Group.staging)
 
     def land() -> None:
         while arrived:
             pool.scatter(*arrived.pop())
 
     for ids in _split(block_ids, pool):
-        into = pool.staging(len(ids)) if arrived else staging(len(ids))
+        into = (
+            pool.group_of(ids[0]).staging(len(ids))
+            if arrived
+            else staging(pool.group_of(ids[0]), len(ids))
+        )
         channel.receive_into(into.buffer.data)
         arrived.append((ids, into.layers))
         if pool.is_idle():
@@ -188,8 +193,11 @@ def _receive_blocks(channel: "_Channel", block_ids: Sequence[int], pool: DeviceP
 
 
 def _split(block_ids: Sequence[int], pool: DevicePool) -> list[np.ndarray]:
-    size = max(1, BATCH_BYTES // sum(pool.slice_byte_size))
-    return [np.array(block_ids[i : i + size], np.int32) for i in range(0, len(block_ids), size)]
+    batches = []
+    for group, run in groupby(block_ids, pool.group_of):
+        ids, size = np.array(list(run), np.int32), max(1, BATCH_BYTES // group.block_bytes)
+        batches += [ids[i : i + size] for i in range(0, len(ids), size)]
+    return batches
 
 
 def _listen(address: str) -> socket.socket:

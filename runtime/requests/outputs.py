@@ -61,7 +61,7 @@ class EngineStats:
     # At this moment. A request with `n` choices counts `n` times.
     running: int
     waiting: int
-    used_blocks: int
+    used_blocks: int  # of all kinds; a state's slot counts as one
     num_blocks: int
     live_leases: int
     transfers_in_flight: int

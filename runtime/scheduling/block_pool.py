@@ -40,7 +40,7 @@ class BlockPool:
                 del self.cache.idle[block_id]
             self._holders[block_id] = self.num_holders(block_id) + 1
 
-    def release(self, block_ids: Sequence[int]) -> None:
+    def release(self, block_ids: Sequence[int], evict_first: bool = False) -> None:
         # Last first: a sequence's tail is useless without its head, so it is evicted sooner.
         for block_id in reversed(block_ids):
             self._holders[block_id] -= 1
@@ -51,14 +51,17 @@ class BlockPool:
                 self.cache.remove(block_id)
             if block_id in self.cache:
                 self.cache.idle[block_id] = None
+                self.cache.idle.move_to_end(block_id, last=not evict_first)
             else:
                 self._freed.append(block_id)
 
-    def forget(self, block_ids: Iterable[int]) -> None:
-        """Takes blocks that the caller holds out of the prefix cache."""
-        for block_id in block_ids:
-            if block_id in self.cache:
-                self.cache.remove(block_id)
+    def forget(self, block_id: int | None) -> None:
+        """Takes a block out of the prefix cache, if it is there."""
+        if block_id is not None and block_id in self.cache:
+            self.cache.remove(block_id)
+            if block_id not in self._holders:
+                del self.cache.idle[block_id]
+                self._freed.append(block_id)
 
     def audit(self, held: Iterable[int]) -> None:
         """Asserts that `held` is every reference there is, and that each block is in one state."""

@@ -39,14 +39,14 @@ class Budget:
             self.chunks[sequence] = Chunk(sequence, sequence.num_computed, 1, 1)
             self.tokens, self.logits = self.tokens - 1, self.logits - 1
 
-    def take_prompt(self, sequence: TokenSequence, share: float = 1) -> None:
+    def take_prompt(self, sequence: TokenSequence, share: float, reach: int) -> None:
         """Gives the sequence that share of what is left, on top of any chunk that it has."""
         start, old = sequence.num_computed, self.chunks.get(sequence)
         done = old.end if old else start
         cost = min(1 + start / DOUBLE_COST_DEPTH, 2)
         tokens = math.ceil(share * min(self.tokens, max(self.work, 0) / cost))
         logits = math.ceil(share * self.logits)
-        end = min(sequence.length, done + tokens, max(done, sequence.next_logit) + logits)
+        end = min(sequence.length, reach, done + tokens, max(done, sequence.next_logit) + logits)
         if end > done:
             num_logits = max(0, end - max(start, sequence.next_logit))
             self.chunks[sequence] = Chunk(sequence, start, end - start, num_logits)

@@ -3,7 +3,6 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
 
 
 def root_hash(cache_salt: str | None) -> bytes:
@@ -20,28 +19,19 @@ class PrefixCache:
     """Maps hashes to full blocks. A block that nobody holds is idle, and may be evicted."""
 
     def __init__(self) -> None:
-        self._blocks: dict[bytes, int] = {}
+        self.blocks: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
         self.idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
     def __contains__(self, block_id: int) -> bool:
         return block_id in self._hashes
 
-    def match(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest known prefix."""
-        block_ids = []
-        for block_hash in hashes:
-            if (block_id := self._blocks.get(block_hash)) is None:
-                break
-            block_ids.append(block_id)
-        return block_ids
-
     def add(self, block_hash: bytes, block_id: int) -> None:
         """A second block with the same contents stays private to its sequence."""
-        if self._blocks.setdefault(block_hash, block_id) == block_id:
+        if self.blocks.setdefault(block_hash, block_id) == block_id:
             self._hashes[block_id] = block_hash
 
     def remove(self, block_id: int) -> bytes:
         block_hash = self._hashes.pop(block_id)
-        del self._blocks[block_hash]
+        del self.blocks[block_hash]
         return block_hash

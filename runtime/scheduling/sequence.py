@@ -2,9 +2,29 @@
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from hloserve.hlo_tools.contract import CacheKind
 from hloserve.runtime.scheduling.prefix_cache import chain_hash
+
+
+@dataclass(slots=True)
+class Blocks:
+    """A sequence's row of a block table. Before `first`, it holds none, and the ids are 0."""
+
+    ids: list[int]
+    first: int = 0
+
+
+@dataclass(slots=True)
+class Slots:
+    """Where a sequence's state lies."""
+
+    read: int | None  # after its computed tokens: `own` or `checkpoint`, or None at the start
+    checkpoint: int | None  # the latest, which others may share, so that it is never written
+    own: int | None = None
+    is_passing: bool = False  # whether the next checkpoint makes this one useless
+    writes: dict[int, int] = field(default_factory=dict)  # in this step, by the tokens before
 
 
 class TokenSequence:
@@ -23,13 +43,20 @@ class TokenSequence:
         self.caller = caller  # the same for sequences that were submitted together
         self.resting = False  # it sits out the next step
         self.unread: tuple[int, ...] = ()  # stands for a next token that is still on the device
-        self.block_ids: list[int] = []
-        self.num_computed = 0  # tokens whose KV is in `block_ids`
+        self.num_prompt_tokens = len(self.token_ids)
+        self.blocks: dict[CacheKind, Blocks] = {}
+        self.slots: Slots | None = None
+        self.stops: set[int] = set()  # block boundaries from which others are likely to go on
+        self.num_computed = 0  # tokens that its caches hold
         # The first position whose logits are still wanted. No cache hit may reach past it.
         self.next_logit = 0 if score_prompt else len(self.token_ids) - 1
-        self.loading = False  # its blocks are being filled from a tier or a peer
+        self.loading = False  # it holds nothing, while a tier or a peer fills the prefix cache
         self._root = root
         self._hashes: list[bytes] = []
+
+    @property
+    def is_placed(self) -> bool:
+        return bool(self.blocks or self.slots)
 
     @property
     def length(self) -> int:

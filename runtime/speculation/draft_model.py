@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.contract import CacheKind
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.scan import scan
@@ -28,9 +29,18 @@ def draft_bytes(bundle: Path) -> int:
     """The most that a draft model's weights and pool take. Its target's session leaves it free."""
     program = load_program(bundle)
     config = SessionConfig.from_program(program, SessionOptions(num_blocks=MAX_BLOCKS))
+    _refuse_state(config)
     weights = sum(p.type.size_bytes for p in scan(program.signature).weights)
-    exact = weights + MAX_BLOCKS * sum(config.slice_byte_size)
+    exact = weights + config.pool_bytes
     return exact + exact // 16  # an allocator rounds each array up
+
+
+def _refuse_state(config: SessionConfig) -> None:
+    if CacheKind.STATE in config.pool_sizes:
+        raise HloserveError(
+            "draft_model keeps a recurrent state, which only the model itself may; choose another, "
+            "or leave drafting to --speculative"
+        )
 
 
 @dataclass(slots=True)
@@ -58,7 +68,9 @@ class _Mirror:
 class DraftModel:
     def __init__(self, bundle: Path, target: Session) -> None:
         options = SessionOptions(
-            num_blocks=min(MAX_BLOCKS, target.config.num_blocks),
+            num_blocks=min(
+                MAX_BLOCKS, target.config.max_num_seqs * target.config.max_blocks_per_seq
+            ),
             max_num_seqs=min(MAX_ROWS, target.config.max_num_seqs),
             platform=target.platform,
             quantization=target.options.quantization,
@@ -71,8 +83,9 @@ class DraftModel:
                 f"draft_model cannot be loaded beside the model: {error}"
             ) from error
         self._config = config = self._session.config
-        if config.vocab_size != target.config.vocab_size:
+        if CacheKind.STATE in config.pool_sizes or config.vocab_size != target.config.vocab_size:
             self._session.close()
+            _refuse_state(config)
             raise HloserveError(
                 f"draft_model has a vocabulary of {config.vocab_size:,} tokens, but the model has "
                 f"{target.config.vocab_size:,}; choose one with the same tokenizer"

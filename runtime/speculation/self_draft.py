@@ -6,9 +6,11 @@ import time
 from array import array
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
+from dataclasses import replace
 
 from hloserve.common import machine
 from hloserve.runtime.decoding.state import ChoiceState
+from hloserve.runtime.decoding.work import row_of
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.execution.session import COPY_ROWS, Session
 from hloserve.runtime.sampling.sampler import HostSampler
@@ -28,8 +30,7 @@ def copy_would_pay(session: Session) -> bool:
     """Whether to add a copy that nobody asked for. It must leave room for the whole pool."""
     if session.copy_obstacle or session.weight_bytes < MIN_WEIGHT_BYTES:
         return False
-    pool_bytes = session.config.num_blocks * sum(session.config.slice_byte_size)
-    if 2 * session.copy_bytes < machine.available_memory_bytes() - pool_bytes:
+    if 2 * session.copy_bytes < machine.available_memory_bytes() - session.config.pool_bytes:
         return True
     logger.info(
         "Not drafting from a 4-bit copy, as its %s would leave too little memory", _size(session)
@@ -63,7 +64,12 @@ class SelfDraft:
             sequence = choice.sequence
             token_ids = sequence.token_ids + array("i", drafts[choice])
             draws[choice] = choice.draw_after(token_ids, row=len(rows))
-            rows.append(BatchRow(token_ids[-1:], len(token_ids) - 1, sequence.block_ids, 1))
+            row = row_of(sequence, token_ids[-1:], len(token_ids) - 1, 1)
+            if row.state_writes:  # the copy keeps its state in the first draft's slot
+                slot = row.state_writes[len(sequence.token_ids) + 1]
+                read = slot if drafts[choice] else row.state_read
+                row = replace(row, state_read=read, state_writes={len(token_ids): slot})
+            rows.append(row)
         return draw_guesses(self._sampler, self._session.run(rows, on_copy=True), draws)
 
     def note_load(self, num_decodes: int, has_prompts: bool) -> None:

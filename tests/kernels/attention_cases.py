@@ -10,13 +10,15 @@ from hloserve.hlo_tools.ops import Mark, Op
 from tests.kernels.harness import reference_of
 
 TOKENS, ROWS, NUM_BLOCKS, LONGEST = 96, 4, 40, 150
-# heads, KV heads, head size, block size, window
+# heads, KV heads, head size, block size, window, and maybe the settings of a `Case`
 SHAPES = [
     (1, 1, 6, 16, 0),
     (6, 2, 40, 16, 0),
     (4, 2, 128, 32, 0),
     (7, 1, 72, 48, 0),
     (3, 3, 64, 32, 37),
+    (6, 2, 24, 16, 20, "soft_cap", "sinks"),
+    (7, 1, 54, 32, 0, "latent"),
 ]
 
 
@@ -26,9 +28,10 @@ class Case:
     sequences: list  # (q, k, v) of each
     tables: np.ndarray
     pool: np.ndarray  # all NaN, like the worst that a free block can hold
+    sinks: list
 
     @classmethod
-    def make(cls, heads, kv_heads, head_dim, block_size, window, seed=0):
+    def make(cls, heads, kv_heads, head_dim, block_size, window, *extras, seed=0):
         random = np.random.default_rng(seed)
         lengths = [1, block_size, int(random.integers(2, 70)), LONGEST]
         sequences = [
@@ -38,11 +41,16 @@ class Case:
             ]
             for n in lengths
         ]
+        scale, sides = {"scale": 1.5 * head_dim**-0.5}, 1 if "latent" in extras else 2
+        cap = {"soft_cap": 2.0} if "soft_cap" in extras else {}
         return cls(
-            Mark(Op.PAGED_ATTENTION, attributes={"scale": 1.5 * head_dim**-0.5, "window": window}),
+            Mark(Op.LATENT_ATTENTION, attributes=scale | {"value_size": head_dim - 10})
+            if sides == 1
+            else Mark(Op.PAGED_ATTENTION, attributes=scale | cap | {"window": window}),
             sequences,
             random.permutation(NUM_BLOCKS).reshape(ROWS, -1).astype(np.int32),
-            np.full((NUM_BLOCKS, block_size, 2, kv_heads, head_dim), np.nan, np.float16),
+            np.full((NUM_BLOCKS, block_size, sides, kv_heads, head_dim), np.nan, np.float16),
+            [random.normal(1, 2, heads).astype(np.float32)] * ("sinks" in extras),
         )
 
     def operands(self, chunks, pool):
@@ -54,7 +62,9 @@ class Case:
         lengths = np.pad([b for *_, b in chunks], (0, spare))
         tables = np.pad(self.tables[[s for s, *_ in chunks]], ((0, spare), (0, 0)))
         batch = (starts, lengths, tables, [0, 0, len(chunks)])
-        return [*qkv, pool, *(np.array(x, np.int32) for x in batch)]
+        if self.mark.op is Op.LATENT_ATTENTION:
+            qkv = [qkv[0], qkv[1][:, 0]]
+        return [*qkv, pool, *(np.array(x, np.int32) for x in batch), *self.sinks]
 
     def run(self, kernel, seed, pool=None):
         """Feeds all sequences in random chunks and company, and returns all their outputs."""

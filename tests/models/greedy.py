@@ -20,7 +20,9 @@ def greedy(session, prompt, count):
     while len(logits) < count:
         chunk = tokens[done : done + config.max_num_batched_tokens]
         is_last = done + len(chunk) == len(tokens)
-        output = session.run([BatchRow(chunk, done, blocks, int(is_last))])
+        state = {"state_read": 1 if done else None, "state_writes": {done + len(chunk): 1}}
+        row = BatchRow(chunk, done, blocks, int(is_last), **state)
+        output = session.run([row])
         done += len(chunk)
         if is_last:
             logits.append(np.array(output)[0])

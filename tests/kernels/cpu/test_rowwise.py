@@ -8,6 +8,17 @@ CASES = {
     "norm": (Mark(Op.RMS_NORM, attributes={"epsilon": 0.5}), [(300, 77), (77,)]),
     "head_norm": (Mark(Op.RMS_NORM, attributes={"epsilon": 1e-6}), [(5, 3, 2), (2,)]),
     "rotary": (Mark(Op.ROTARY), [(9, 3, 38), (9, 2, 19)]),
+    "norm_plus_one": (
+        Mark(Op.RMS_NORM, attributes={"epsilon": 0.5, "offset": 1.0}),
+        [(3, 77), (77,)],
+    ),
+    "bare_norm": (Mark(Op.RMS_NORM, attributes={"epsilon": 0.5}), [(3, 2, 21)]),
+    "partial_rotary": (Mark(Op.ROTARY), [(9, 3, 38), (9, 2, 5)]),
+    "clamped": (
+        Mark(Op.GATED_ACTIVATION, attributes={"activation": "clamped_silu"}),
+        [(9, 99)] * 2,
+    ),
+    "head_linear": (Mark(Op.HEAD_LINEAR), [(17, 3, 5), (3, 37, 5)]),
     "silu": (Mark(Op.GATED_ACTIVATION, attributes={"activation": "silu"}), [(3, 51), (3, 51)]),
     "gelu": (Mark(Op.GATED_ACTIVATION, attributes={"activation": "gelu_tanh"}), [(2, 7), (2, 7)]),
 }

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hloserve.common.errors import HloserveError
-from hloserve.models.architectures import read_config
-from hloserve.models.architectures.qwen3_moe import Qwen3MoeConfig
+from hloserve.models.architectures import architectures, build_model, read_config
+from tests.families import FAMILIES, config_of
 
 BASE = {
     "model_type": "qwen3_moe",
@@ -77,10 +77,10 @@ def test_window_counts_only_when_switched_on(read):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2'.* not supported; use one of Llama"),
+        ({"model_type": "opt"}, "model_type 'opt'.* not supported; .* gpt2, .* llama, "),
         ({"architectures": ["Qwen3MoeForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "already quantised.*--quantization"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type 'longrope' is not implemented"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "rope_type 'dynamic' is not implemented"),
         ({"rope_scaling": YARN | {"mrope_section": [1]}}, "mrope_section is not implemented"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "factor is missing"),
         ({"rope_scaling": {"factor": 2}}, "factor is not implemented.*rope_type is 'default'"),
@@ -94,7 +94,17 @@ def test_window_counts_only_when_switched_on(read):
         ({"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
         ({"layer_types": ["sliding_attention"] * 4}, "needs use_sliding_window"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
-        ({"hidden_act": "gelu_new"}, "experts support only silu"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping is"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional"),
+        ({"model_type": "gemma3_text", "rope_parameters": YARN}, "rope_parameters has factor"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 1}, "no layer of some type"),
+        (
+            {"model_type": "gemma4_text", "per_layer_config": {"1": {"x": 1}}},
+            "per_layer_config.1.x",
+        ),
+        ({"model_type": "gpt_oss", "num_key_value_heads": 2, "swiglu_limit": 5}, "swiglu_limit is"),
+        ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4'"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
@@ -108,7 +118,8 @@ def test_what_is_not_implemented_is_refused_by_name(read, fields, message):
         read(**fields)
 
 
-NAMES = [*Qwen3MoeConfig.model_fields, *YARN, "architectures", "rope_scaling", "rope_theta"]
+NAMES = [*YARN, "architectures", "rope_scaling", "rope_theta", "rope_parameters", "text_config"]
+NAMES += sorted({name for each in architectures().values() for name in each.config.model_fields})
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "yarn", "4"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(NAMES), inner),
@@ -116,13 +127,17 @@ VALUES = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
-@given(fields=st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=2))
-def test_any_value_gives_a_usable_config_or_a_clear_error(read, fields):
+@settings(derandomize=True, deadline=None, max_examples=400)
+@given(family=st.sampled_from(list(FAMILIES)), data=st.data())
+def test_any_value_gives_a_usable_config_or_a_clear_error(read, family, data):
+    fields = config_of(family)
+    text = fields.get("text_config", fields)
+    names = st.sampled_from(NAMES) | st.sampled_from(list(text))
+    text |= data.draw(st.dictionaries(names, VALUES, max_size=2))
     try:
         config = read(**fields)
     except HloserveError as error:
         assert "config.json" in str(error)
     else:
         assert config.max_model_len > 0
-        assert min(config.kv_shape) > 0
+        assert min(config.kv_shape) > 0 and build_model(config).kv_shapes

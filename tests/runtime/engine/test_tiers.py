@@ -8,7 +8,7 @@ import pytest
 
 from hloserve.common.errors import HloserveError
 from hloserve.runtime import Engine, EngineOptions
-from hloserve.runtime.engine import kv_mover
+from hloserve.runtime.kv import tiers
 from hloserve.runtime.kv.disk_tier import DiskTier
 from tests.runtime.engines import bits, one, prompt, request, wait_until, wait_until_drained
 
@@ -19,8 +19,8 @@ REQUEST = request(prompt(100), 4)
 def small_batches(request, monkeypatch, tight_session):
     """A tiny model's blocks would otherwise always fit one batch."""
     size = request.param * sum(tight_session.config.slice_byte_size)
-    monkeypatch.setattr(kv_mover, "READ_BATCH_BYTES", size)
-    monkeypatch.setattr(kv_mover, "WRITE_BATCH_BYTES", size)
+    monkeypatch.setattr(tiers, "READ_BATCH_BYTES", size)
+    monkeypatch.setattr(tiers, "WRITE_BATCH_BYTES", size)
 
 
 def scramble(session):

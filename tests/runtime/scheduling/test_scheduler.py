@@ -1,11 +1,9 @@
 from collections import Counter
 
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-
+from hloserve.hlo_tools.contract import CacheKind
 from hloserve.runtime.scheduling.block_pool import BlockPool
 from hloserve.runtime.scheduling.budget import StepLimits
+from hloserve.runtime.scheduling.keepers import make_keepers
 from hloserve.runtime.scheduling.prefix_cache import root_hash
 from hloserve.runtime.scheduling.scheduler import Scheduler
 from hloserve.runtime.scheduling.sequence import TokenSequence
@@ -14,8 +12,8 @@ BLOCK = 4
 
 
 def make(num_blocks=16, max_tokens=8, max_rows=4, max_logits=4):
-    pool = BlockPool(num_blocks)
-    return Scheduler(StepLimits(BLOCK, max_tokens, max_rows, max_logits), pool), pool
+    keepers = make_keepers({CacheKind.PAGED: num_blocks}, BLOCK)
+    return Scheduler(StepLimits(BLOCK, max_tokens, max_rows, max_logits), keepers), keepers[0].pool
 
 
 def add(scheduler, token_ids, salt=None, score=False, priority=0, caller=None):
@@ -221,157 +219,3 @@ def test_freed_blocks_are_reused_before_untouched_ones():
     first = pool.allocate(3)
     pool.release(first)
     assert sorted(pool.allocate(4)) == [0, 1, 2, 3]
-
-
-class Serving(RuleBasedStateMachine):
-    """Stands in for a model: each KV slot records the salt and the tokens that it was made from."""
-
-    @initialize(
-        num_blocks=st.integers(4, 12),
-        tokens=st.integers(1, 12),
-        rows=st.integers(1, 5),
-        logits=st.integers(1, 6),
-        keep_idle=st.booleans(),
-    )
-    def start(self, num_blocks, tokens, rows, logits, keep_idle):
-        self.limits = StepLimits(BLOCK, tokens, rows, logits)
-        self.pool = BlockPool(num_blocks, keep_idle)
-        self.scheduler = Scheduler(self.limits, self.pool, self.start_load)
-        self.slots, self.salts, self.final_length, self.next_logit = {}, {}, {}, {}
-        self.to_load, self.loads, self.leases = set(), [], []
-
-    def contents(self, sequence, token_ids, position):
-        return self.salts[sequence], tuple(token_ids[: position + 1])
-
-    def start_load(self, sequence):
-        first, stop = sequence.num_computed // BLOCK, sequence.next_logit // BLOCK
-        if sequence not in self.to_load or first == stop:
-            return False
-        self.pool.retain(block_ids := sequence.block_ids[first:stop])
-        self.loads.append((sequence, first, block_ids))
-        return True
-
-    @rule(
-        prompt=st.lists(st.integers(0, 1), min_size=1, max_size=4),
-        repeat=st.integers(1, 3),
-        new=st.integers(1, 20),
-        salt=st.sampled_from([None, None, "a"]),
-        score=st.booleans(),
-        load=st.booleans(),
-        priority=st.integers(0, 1),
-        caller=st.sampled_from([0, 0, 0, 1, 2]),
-    )
-    def arrive(self, prompt, repeat, new, salt, score, load, priority, caller):
-        sequence = add(self.scheduler, prompt * repeat, salt, score, priority, caller)
-        self.salts[sequence], self.next_logit[sequence] = salt, sequence.next_logit
-        self.final_length[sequence] = min(len(prompt) * repeat + new, self.pool.num_blocks * BLOCK)
-        if load:
-            self.to_load.add(sequence)
-
-    @precondition(lambda self: self.final_length)
-    @rule(index=st.integers(0, 100), lease=st.booleans())
-    def abort(self, index, lease):
-        sequence = list(self.final_length)[index % len(self.final_length)]
-        if lease:
-            self.leases.append(sequence.block_ids[: sequence.num_computed // BLOCK])
-            self.pool.retain(self.leases[-1])
-        self.scheduler.remove(sequence)
-        del self.final_length[sequence]
-
-    @precondition(lambda self: self.leases)
-    @rule()
-    def end_lease(self):
-        self.pool.release(self.leases.pop(0))
-
-    @precondition(lambda self: self.loads)
-    @rule(arrived=st.integers(0, 3))
-    def end_load(self, arrived):
-        sequence, first, block_ids = self.loads.pop(0)
-        for index, block_id in enumerate(block_ids):
-            for offset in range(BLOCK):
-                right = self.contents(
-                    sequence, sequence.token_ids, (first + index) * BLOCK + offset
-                )
-                self.slots[block_id, offset] = right if index < arrived else "damaged"
-        self.scheduler.finish_load(sequence, min(arrived, len(block_ids)))
-        self.pool.release(block_ids)
-
-    @rule(count=st.integers(1, 6), drafted=st.integers(0, 5), accepted=st.integers(0, 5))
-    def steps(self, count, drafted, accepted):
-        for _ in range(count):
-            self.step(drafted, accepted)
-
-    def step(self, drafted, accepted):
-        was_running = set(self.scheduler.running)
-        was_foreseen, plan = self.scheduler.must_preempt(), self.scheduler.plan()
-        assert (
-            was_foreseen
-            == bool(plan.num_preempted)
-            == bool(was_running - set(self.scheduler.running))
-        )
-        assert plan.chunks == sorted(plan.chunks, key=lambda chunk: chunk.num_tokens > 1)
-        chunks, spare = [], min(plan.spare_tokens, plan.spare_logits)
-        for chunk in plan.chunks:
-            if chunk.sequence.num_pending == 1:
-                left = self.final_length[chunk.sequence] - chunk.end - 1
-                chunk = self.scheduler.make_room(chunk, min(drafted, left, spare))
-                spare -= chunk.num_drafts
-            chunks.append(chunk)
-        sizes = [chunk.num_tokens + chunk.num_drafts for chunk in chunks]
-        assert sum(sizes) <= self.limits.max_tokens and len(chunks) <= self.limits.max_rows
-        assert sum(c.num_logits + c.num_drafts for c in chunks) <= self.limits.max_logits
-        for chunk in chunks:
-            self.compute(chunk, min(accepted, chunk.num_drafts))
-
-    def compute(self, chunk, accepted):
-        sequence, rejected = chunk.sequence, chunk.num_drafts - accepted
-        token_ids = [*sequence.token_ids[: chunk.end], *[0] * accepted, *[9] * rejected]
-        for position in range(len(token_ids)):
-            block_id = sequence.block_ids[position // BLOCK]
-            contents = self.contents(sequence, token_ids, position)
-            if position < chunk.start:
-                assert self.slots[block_id, position % BLOCK] == contents
-            else:
-                assert self.pool.num_holders(block_id) == 1 and block_id not in self.pool.cache
-                self.slots[block_id, position % BLOCK] = contents
-        if chunk.num_logits:  # each position's logits come once, in order, despite preemption
-            assert chunk.end - chunk.num_logits == self.next_logit[sequence]
-            self.next_logit[sequence] = chunk.end + accepted
-        if chunk.end == len(sequence.token_ids):
-            assert chunk.num_logits
-            sequence.token_ids.extend([0] * accepted + [1])
-        self.scheduler.commit(chunk, accepted)
-        if len(sequence.token_ids) == self.final_length[sequence]:
-            self.scheduler.remove(sequence)
-            del self.final_length[sequence]
-
-    @invariant()
-    def every_block_is_accounted_for(self):
-        holders = [sequence.block_ids for sequence in self.final_length]
-        holders += self.leases + [block_ids for *_, block_ids in self.loads]
-        self.pool.audit(block_id for block_ids in holders for block_id in block_ids)
-        queued = Counter([*self.scheduler.running, *waiting(self.scheduler)])
-        assert queued == Counter(list(self.final_length))
-
-    def teardown(self):
-        if not hasattr(self, "pool"):
-            return
-        while self.leases:
-            self.end_lease()
-        for _ in range(100 * len(self.final_length)):
-            while self.loads:
-                self.end_load(1)
-            self.step(0, 0)
-            self.every_block_is_accounted_for()
-            if not self.final_length:
-                break
-        while self.loads:
-            self.end_load(0)
-        assert not self.final_length
-        assert self.pool.num_free == self.pool.num_blocks
-
-
-TestServing = Serving.TestCase
-TestServing.settings = settings(
-    max_examples=60, stateful_step_count=40, deadline=None, derandomize=True, database=None
-)

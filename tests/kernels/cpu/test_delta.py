@@ -1,0 +1,43 @@
+import jax
+import numpy as np
+import pytest
+
+from tests.kernels.delta_cases import MARK, SHAPES, SLOTS, TOKENS, Case, check_delta
+from tests.kernels.harness import Kernel, reference_of
+
+FIRST = [(1, 0, 5, -1, {5: 0})]
+
+
+def kernel_for(case, build, threads=2):
+    return Kernel(MARK, case.operands(FIRST, case.pool), build, threads)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_the_kernel_follows_the_rule_in_any_batch(build, shape):
+    check_delta(shape, lambda case: kernel_for(case, build), tolerance=1e-5)
+
+
+def test_the_reference_follows_the_rule_in_any_batch():
+    check_delta(SHAPES[1], lambda case: jax.jit(reference_of(MARK)), tolerance=1e-5)
+
+
+def test_thread_count_changes_no_bit(build):
+    case = Case(*SHAPES[1])
+    np.testing.assert_array_equal(*(case.run(kernel_for(case, build, n), 1) for n in (1, 7)))
+
+
+@pytest.mark.parametrize(
+    ("operand", "index", "value", "message"),
+    [
+        (6, 1, TOKENS + 1, "query_start_loc is out of range"),
+        (7, 0, SLOTS, "slot is out of range"),
+        (8, 2, SLOTS, "slot is out of range"),
+        (9, 2, 4, "disagree"),
+    ],
+)
+def test_a_bad_batch_is_an_error(build, operand, index, value, message):
+    case = Case(*SHAPES[0])
+    operands = case.operands(FIRST, case.pool.copy())
+    operands[operand][index] = value
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        kernel_for(case, build)(*operands)

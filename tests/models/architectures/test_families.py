@@ -1,0 +1,96 @@
+"""Every family is as accurate, keeps its bits, and can be quantised. Run with -s to see errors."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from hloserve.hlo_tools.options import SessionOptions
+from hloserve.models.architectures import architectures
+from hloserve.models.resolve import resolve_bundle
+from hloserve.runtime import Engine, EngineOptions, Session
+from tests.families import FAMILIES, config_of, reference_class, write_published
+from tests.runtime.engines import bits, prompt, request, wait_until_drained
+
+MAX_ERROR = 0.005
+OPTIONS = SessionOptions(max_num_batched_tokens=32, max_num_seqs=4, num_blocks=700)
+CROWD = [request(prompt(n, n), 12, temperature=0) for n in (1, 31, 33, 200)]
+CROWD += [request(prompt(200, 200)[:150] + [7] * 20, 40, n=2, logit_bias={7: 30, 8: 30})]
+
+
+def mean_error(outputs, requests, checkpoint):
+    """Of the chosen tokens' log-probabilities, for the worst of the requests."""
+    import torch
+
+    fields = json.loads((checkpoint / "config.json").read_text())
+    model = reference_class(fields).from_pretrained(
+        checkpoint, dtype=torch.float32, attn_implementation="eager"
+    )
+    errors = []
+    for each, (output, *_) in zip(requests, outputs, strict=True):
+        tokens = list(output.token_ids)
+        with torch.no_grad():
+            ids = torch.tensor([[*each.prompt_token_ids, *tokens[:-1]]])
+            logprobs = model(ids, use_cache=False).logits[0, -len(tokens) :].log_softmax(-1).numpy()
+        ours = [scored.logprob for scored in output.logprobs]
+        errors.append(np.abs(ours - logprobs[range(len(tokens)), tokens]).mean())
+    print(f"mean error {np.mean(errors):.5f}, worst request {np.max(errors):.5f}")
+    return np.max(errors)
+
+
+def test_every_model_type_has_a_form():
+    configs = list(map(config_of, FAMILIES))
+    tested = {c["model_type"] for c in (*configs, *(c.get("text_config", c) for c in configs))}
+    assert tested == {
+        name for each in architectures().values() for name in (*each.names, *each.wrappers)
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_is_accurate_keeps_its_bits_and_quantises(tmp_path, eager_drafts, family):
+    checkpoint = write_published(tmp_path, family)
+    bundle = resolve_bundle(str(checkpoint))
+    with Session(bundle, OPTIONS) as session:
+        assert session.same_bits
+        has_state = "state" in session.config.cache_kinds
+        requests = CROWD + [request(prompt(4000), 8, temperature=0)] * (
+            has_state or "kv_lora_rank" in FAMILIES[family]
+        )
+        with Engine(
+            session, EngineOptions(enable_prefix_caching=False, speculative="off")
+        ) as engine:
+            alone = [engine.generate([each])[0] for each in requests]
+        assert mean_error(alone, requests, checkpoint) <= MAX_ERROR
+        with Engine(session, EngineOptions(speculative="ngram")) as engine:
+            for _ in range(2):
+                assert list(map(bits, engine.generate(CROWD))) == list(
+                    map(bits, alone[: len(CROWD)])
+                )
+            wait_until_drained(engine)
+            assert engine.stats().cached_tokens > 400 and engine.stats().accepted_draft_tokens
+
+    scored = [request(prompt(100), 0, prompt_logprobs=0)]
+    with (
+        Session(bundle, replace(OPTIONS, quantization="int8")) as session,
+        Engine(session) as engine,
+    ):
+        ((quantised,),) = engine.generate(scored)
+    with Session(bundle, OPTIONS) as session, Engine(session) as engine:
+        ((exact,),) = engine.generate(scored)
+    pairs = zip(exact.prompt_logprobs, quantised.prompt_logprobs, strict=True)
+    assert 0 < np.median([abs(a.logprob - b.logprob) for a, b in pairs]) < 0.15
+
+
+@pytest.mark.slow
+def test_a_longer_max_model_len_takes_longropes_long_factors_and_other_saved_kv(tmp_path):
+    checkpoint, requests = write_published(tmp_path, "phi3"), [request(prompt(1100), 8)]
+    bundle = resolve_bundle(str(checkpoint))
+    with (
+        Session(bundle, OPTIONS) as short,
+        Session(bundle, replace(OPTIONS, max_model_len=1200)) as long,
+    ):
+        assert short.config.max_model_len == 1024 and short.fingerprint != long.fingerprint
+        with Engine(long) as engine:
+            assert mean_error(engine.generate(requests), requests, checkpoint) <= MAX_ERROR
