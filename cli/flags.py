@@ -95,9 +95,9 @@ ENGINE = Group(
         _number("kv_host_gib", "Host memory for blocks that an accelerator evicts."),
         _text(
             "speculative",
-            "auto|off|self|ngram",
-            "Draft tokens with a 4-bit copy of the model, from the prompt, or with whichever pays. "
-            "No output changes. Default: auto, but off in bench.",
+            "auto|off|self|ngram|mtp",
+            "Draft tokens with a 4-bit copy of the model, from the prompt, with its multi-token "
+            "head, or with whichever pays. No output changes. Default: auto, but off in bench.",
         ),
         _text("draft_model", "M", "Draft tokens with a smaller model of the same tokenizer."),
         _integer("num_speculative_tokens", "The longest draft."),

@@ -6,10 +6,11 @@ FORMAT_VERSION = 2  # of bundles
 MANIFEST_FILE = "manifest.json"  # the format version, and checksums
 WEIGHTS_FILE = "weights.safetensors"
 PROGRAM_FILES = ("program.mlirbc", "program.mlir", "program.hlo", "program.hlo.pb")
+DRAFT_FILE = "draft.mlirbc"  # a second program over the same weights: a multi-token head
 
 NAME_ATTRIBUTE = "hloserve.name"  # a string on an entry parameter; wins over its location
 # Fields of `Signature` that a module states, each as the attribute `hloserve.NAME`.
-MODULE_FACTS = ("max_model_len", "default_model_len", "window")
+MODULE_FACTS = ("max_model_len", "default_model_len", "window", "outputs")
 OP_ATTRIBUTE = "hloserve.op"  # `Mark.to_json()`, on a function that also has `no_inline`
 
 BLOCK_SIZE_MULTIPLE = 16  # attention kernels load this many positions at once
@@ -29,6 +30,14 @@ class Role(enum.StrEnum):
     WINDOW_BLOCK_TABLES = "window_block_tables"
     STATE_READS = "state_reads"
     STATE_WRITES = "state_writes"
+    INPUT_EMBEDS = "input_embeds"
+
+
+class Result(enum.StrEnum):
+    """The names of a step's outputs."""
+
+    LOGITS = "logits"  # [L, vocab]
+    HIDDEN = "hidden"  # [T, D]
 
 
 class CacheKind(enum.StrEnum):
@@ -49,7 +58,7 @@ CACHE_NAMES = {
     CacheKind.WINDOWED: "window_caches",
     CacheKind.STATE: "state_caches",
 }
-OPTIONAL_ROLES = frozenset(role for roles in CACHE_ROLES.values() for role in roles)
+OPTIONAL_ROLES = frozenset([Role.INPUT_EMBEDS]).union(*CACHE_ROLES.values())
 MAX_DRAFT_SLOTS = 8  # that one step's drafts may take, since each evicts a saved state
 
 

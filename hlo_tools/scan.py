@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hloserve.hlo_tools.bundle import WeightsFile
-from hloserve.hlo_tools.contract import CACHE_NAMES, CACHE_ROLES, OPTIONAL_ROLES, CacheKind, Role
+from hloserve.hlo_tools.contract import (
+    CACHE_NAMES,
+    CACHE_ROLES,
+    OPTIONAL_ROLES,
+    CacheKind,
+    Result,
+    Role,
+)
 from hloserve.hlo_tools.signature import DTYPES, FLOATS, Parameter, Signature, TensorType
 
 ROLE_TYPES = {
@@ -19,6 +26,7 @@ ROLE_TYPES = {
     Role.WINDOW_BLOCK_TABLES: "i32[R,P] or i32[R*P]",
     Role.STATE_READS: "i32[R]",
     Role.STATE_WRITES: "i32[T]",
+    Role.INPUT_EMBEDS: "f32[T,D]",
 }
 # For each role but the tables, the size that its length gives, and by how much it exceeds it.
 ROLE_LENGTHS = {
@@ -30,6 +38,7 @@ ROLE_LENGTHS = {
     Role.LOGITS_INDICES: ("L", 0),
     Role.STATE_READS: ("R", 0),
     Role.STATE_WRITES: ("T", 0),
+    Role.INPUT_EMBEDS: ("T", 0),
 }
 _MAX_LISTED = 8
 
@@ -40,9 +49,13 @@ class Scan:
     kv_caches: tuple[Parameter, ...]
     cache_kinds: tuple[CacheKind, ...]  # of each of those
     weights: tuple[Parameter, ...]
-    logits_output: int | None
+    outputs: Mapping[Result, int]
     sizes: Mapping[str, int]  # those of T, R, P and L that the program fixes
     violations: tuple[str, ...]
+
+    @property
+    def logits_output(self) -> int | None:
+        return self.outputs.get(Result.LOGITS)
 
 
 def scan(signature: Signature, weights_file: WeightsFile | None = None) -> Scan:
@@ -50,7 +63,7 @@ def scan(signature: Signature, weights_file: WeightsFile | None = None) -> Scan:
     others = [p for p in signature.parameters if p.aliased_output is None]
     violations: list[str] = []
     sizes = {"3": 3}
-    logits_output = _find_logits(signature, kv_caches, sizes, violations)
+    outputs = _find_outputs(signature, kv_caches, sizes, violations)
     roles, disputed = _resolve_roles(others, weights_file or {}, sizes, violations)
     kinds = tuple(_kind(p, roles) for p in kv_caches)
     _check_kv_caches(kv_caches, kinds, violations)
@@ -59,7 +72,7 @@ def scan(signature: Signature, weights_file: WeightsFile | None = None) -> Scan:
     weights = tuple(p for p in others if p.index not in taken)
     _check_weights(weights, weights_file, violations)
     del sizes["3"]
-    return Scan(roles, kv_caches, kinds, weights, logits_output, sizes, tuple(violations))
+    return Scan(roles, kv_caches, kinds, weights, outputs, sizes, tuple(violations))
 
 
 def last_component(name: str) -> str:
@@ -74,6 +87,10 @@ def _implied_sizes(role: Role, type: TensorType, known: Mapping[str, int]) -> di
     """What `type` says of the sizes if it plays `role`, or None if it cannot."""
     implied: dict[str, int | None]
     match type.dims:
+        case (length, int()) if role is Role.INPUT_EMBEDS:
+            implied = {"T": length}
+        case _ if role is Role.INPUT_EMBEDS:
+            return None
         case (rows, pages) if role not in ROLE_LENGTHS:
             implied = {"R": rows, "P": pages}
         case (length,) if role not in ROLE_LENGTHS:
@@ -87,7 +104,7 @@ def _implied_sizes(role: Role, type: TensorType, known: Mapping[str, int]) -> di
             return None
     fixed = {name: size for name, size in implied.items() if size is not None}
     agrees = all(size > 0 and known.get(name, size) == size for name, size in fixed.items())
-    return fixed if type.dtype == "i32" and agrees else None
+    return fixed if type.dtype == ROLE_TYPES[role][:3] and agrees else None
 
 
 def _resolve_roles(
@@ -143,26 +160,37 @@ def _resolve_roles(
     return roles, disputed
 
 
-def _find_logits(
+def _find_outputs(
     signature: Signature,
     kv_caches: tuple[Parameter, ...],
     sizes: dict[str, int],
     violations: list[str],
-) -> int | None:
+) -> dict[Result, int]:
     aliased = {p.aliased_output for p in kv_caches}
     free = [index for index in range(len(signature.results)) if index not in aliased]
-    if len(free) != 1:
+    names = str(signature.outputs or Result.LOGITS).split()
+    if Result.LOGITS not in names or not set(names) <= set(Result) or len(set(names)) < len(names):
         violations.append(
-            f"{len(free)} outputs alias no parameter, but exactly one must: the logits; return "
-            "only the logits and the KV buffers, and donate those with donate_argnums"
+            f"its outputs are named {signature.outputs!r}; name the logits, and maybe hidden"
         )
-        return None
-    type = signature.results[free[0]]
+        return {}
+    if len(free) != len(names):
+        wanted = "exactly one must: the logits" if len(names) == 1 else f"{len(names)} are named"
+        violations.append(
+            f"{len(free)} outputs alias no parameter, but {wanted}; return only the logits and "
+            "the KV buffers, and donate those with donate_argnums"
+        )
+        return {}
+    outputs = dict(zip(map(Result, names), free, strict=True))
+    hidden = signature.results[outputs[Result.HIDDEN]] if Result.HIDDEN in outputs else None
+    if hidden and (hidden.dtype != "f32" or len(hidden.dims) != 2):
+        violations.append(f"the output hidden is {hidden}; return f32[T,D]")
+    type = signature.results[outputs[Result.LOGITS]]
     if type.dtype not in FLOATS or len(type.dims) != 2 or not type.dims[1]:
         violations.append(f"the logits are {type}; return floats of shape [L, vocab]")
     elif type.dims[0] is not None:
         sizes["L"] = type.dims[0]
-    return free[0]
+    return outputs
 
 
 def _kind(buffer: Parameter, roles: Mapping[Role, Parameter]) -> CacheKind:

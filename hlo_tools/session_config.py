@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import DEFAULT_BLOCK_SIZE, CacheKind, Role
@@ -133,7 +133,9 @@ class SessionConfig:
         for role, index in self.role_indices.items():
             if role in ROLE_LENGTHS:
                 name, excess = ROLE_LENGTHS[role]
-                types[index] = TensorType("i32", (sizes[name] + excess,))
+                types[index] = replace(
+                    types[index], dims=(sizes[name] + excess, *types[index].dims[1:])
+                )
             else:
                 is_flat = len(types[index].dims) == 1
                 types[index] = TensorType("i32", (math.prod(table),) if is_flat else table)

@@ -7,7 +7,7 @@ import jax
 
 
 class Batch(NamedTuple):
-    """A flat, ragged batch of T token slots in R request rows. Every array is int32."""
+    """A flat, ragged batch of T token slots in R request rows. Its indices are int32."""
 
     input_ids: jax.Array  # [T]
     input_positions: jax.Array  # [T]
@@ -16,11 +16,12 @@ class Batch(NamedTuple):
     block_tables: jax.Array  # [R, P]
     request_distribution: jax.Array  # [3]
     logits_indices: jax.Array  # [L]
-    # Only a step that has such caches gets these.
+    # Only a step that has a use for these gets them.
     window_block_tables: jax.Array | None = None  # [R, P]
     state_reads: jax.Array | None = None  # [R]
     state_writes: jax.Array | None = None  # [T]
+    input_embeds: jax.Array | None = None  # float32 [T, D]
 
 
 # (weights, batch, one pool a layer) -> (logits, pools)
-Step = Callable[[Any, Batch, list[Any]], tuple[jax.Array, Sequence[Any]]]
+Step = Callable[[Any, Batch, list[Any]], tuple[Any, Sequence[Any]]]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hloserve.common.cache import ArtifactCache, Holder, mark_damaged
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import PROGRAM_FILES, WEIGHTS_FILE
+from hloserve.hlo_tools.contract import DRAFT_FILE, PROGRAM_FILES, WEIGHTS_FILE
 from hloserve.hlo_tools.manifest import Manifest
 from hloserve.models.checkpoints.layout import TEXT_FILES, checked_block_size, is_bundle
 from hloserve.models.checkpoints.locate import downloaded_snapshot, local_folder
@@ -26,7 +26,7 @@ def resolve_bundle(model: str, block_size: int | None = None) -> Path:
     folder = local_folder(model)
     if folder and is_bundle(folder):
         manifest = Manifest.read(folder)
-        for name in manifest.files.keys() - {*PROGRAM_FILES, WEIGHTS_FILE}:
+        for name in manifest.files.keys() - {*PROGRAM_FILES, DRAFT_FILE, WEIGHTS_FILE}:
             if manifest.has_changed(name):
                 _report_edit(folder / name)
         _report_images(manifest.lacks_images)

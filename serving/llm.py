@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from hloserve.common.cache import Holder
 from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.contract import DRAFT_FILE
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime.engine.options import EngineOptions
@@ -74,6 +75,8 @@ class LLM:
             from hloserve.runtime.speculation.draft_model import draft_bytes
 
             reserved = draft_bytes(draft) if draft else 0
+            if engine_options.speculative in ("auto", "mtp") and (bundle / DRAFT_FILE).is_file():
+                reserved += draft_bytes(bundle, is_head=True)
             self.session = stack.enter_context(Session(bundle, session_options, reserved))
             text = loading.result()
             if draft and Tokenizer(draft).vocabulary() != text.tokenizer.vocabulary():

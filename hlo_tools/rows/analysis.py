@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import OPTIONAL_ROLES, Role
+from hloserve.hlo_tools.contract import CACHE_ROLES, Role
 from hloserve.hlo_tools.entry import marks_by_symbol
 from hloserve.hlo_tools.mlir import Operation, Value
 from hloserve.hlo_tools.ops import Op
@@ -23,7 +23,7 @@ ACROSS = "it works across the token axis"
 PAIRS = "it pairs each token with other tokens"
 BY_SLOT = "it depends on a token's slot in the batch"
 _WALKS = "it takes the tokens one at a time"
-_DIRECTING = (Role.QUERY_START_LOC, Role.BLOCK_TABLES, *OPTIONAL_ROLES)
+_DIRECTING = {Role.QUERY_START_LOC, Role.BLOCK_TABLES}.union(*CACHE_ROLES.values())
 
 
 class RowAnalysis:

@@ -11,6 +11,7 @@ from hloserve.common.text_files import read_json
 from hloserve.models.layers.architecture import Architecture, Rules
 from hloserve.models.layers.config import DecoderConfig
 from hloserve.models.layers.decoder import Decoder
+from hloserve.models.layers.prediction import PredictionHead
 from hloserve.models.layers.rope import section_of
 
 
@@ -39,8 +40,13 @@ def read_config(path: Path) -> DecoderConfig:
         raise HloserveError(f"{path}: {error}") from None
 
 
-def build_model(config: DecoderConfig) -> Decoder:
-    return architectures()[config.model_type].build(config)
+def build_model(config: DecoderConfig, with_head: bool = False) -> Decoder:
+    """`with_head` adds the multi-token prediction head, if the architecture has one."""
+    architecture = architectures()[config.model_type]
+    model = architecture.build(config)
+    if with_head and architecture.head_layer:
+        model.mtp = PredictionHead(config, architecture.head_layer(config))
+    return model
 
 
 def stored_rules(config: DecoderConfig) -> Rules:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from hloserve.common.errors import HloserveError
-from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.architecture import Architecture, Rules
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP, Experts, SigmoidMixture
@@ -57,32 +56,41 @@ class DeepseekV3Config(LatentConfig):
             raise HloserveError("n_routed_experts must divide into n_group groups of two or more")
 
 
-def build(config: DeepseekV3Config) -> Decoder:
-    def mlp(index: int) -> nnx.Module:
-        if config.is_dense(index):
-            return MLP(config)
-        shared_size = config.n_shared_experts * config.moe_intermediate_size
-        return SigmoidMixture(
-            Experts(config, config.n_routed_experts, config.moe_intermediate_size),
-            config.num_experts_per_tok,
-            normalize=config.norm_topk_prob,
-            scale=config.routed_scaling_factor,
-            epsilon=1e-20,
-            groups=(config.topk_group, config.n_group),
-            shared=MLP(config, shared_size) if shared_size else None,
-        )
+def layer(config: DeepseekV3Config, is_dense: bool = False) -> Layer:
+    if is_dense:
+        return Layer(config, LatentAttention(config), MLP(config))
+    shared_size = config.n_shared_experts * config.moe_intermediate_size
+    mixture = SigmoidMixture(
+        Experts(config, config.n_routed_experts, config.moe_intermediate_size),
+        config.num_experts_per_tok,
+        normalize=config.norm_topk_prob,
+        scale=config.routed_scaling_factor,
+        epsilon=1e-20,
+        groups=(config.topk_group, config.n_group),
+        shared=MLP(config, shared_size) if shared_size else None,
+    )
+    return Layer(config, LatentAttention(config), mixture)
 
+
+def build(config: DeepseekV3Config) -> Decoder:
     indices = range(config.num_hidden_layers)
-    return Decoder(config, [Layer(config, LatentAttention(config), mlp(i)) for i in indices])
+    return Decoder(config, [layer(config, config.is_dense(index)) for index in indices])
 
 
 def rules(config: DeepseekV3Config) -> Rules:
+    """The prediction head is saved as one more layer, with copies of the embedding and the head."""
+    extra = rf"^layers\.{config.num_hidden_layers}\."
     return {
-        rf"^layers\.{config.num_hidden_layers}\.": None,
+        extra + "enorm": "mtp.pre_fc_norm_embedding",
+        extra + "hnorm": "mtp.pre_fc_norm_hidden",
+        extra + "eh_proj": "mtp.fc",
+        extra + r"shared_head\.norm": "mtp.norm",
+        extra + "(embed_tokens|shared_head)": None,
+        extra: "mtp.layers.0.",
         r"gate\.e_score_correction_bias": "expert_bias",
         **config.latent_rules,
     }
 
 
 NAMES = {"deepseek_v3": "DeepseekV3ForCausalLM", "glm4_moe_lite": "Glm4MoeLiteForCausalLM"}
-ARCHITECTURE = Architecture(NAMES, DeepseekV3Config, build, rules)
+ARCHITECTURE = Architecture(NAMES, DeepseekV3Config, build, rules, head_layer=layer)

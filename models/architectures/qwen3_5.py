@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 
 from hloserve.hlo_tools.contract import Shard
-from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.architecture import Architecture, Rules, Wrapper, split_rows
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.basic import Linear
@@ -82,20 +81,20 @@ class SharedExpert(MLP):
         return super().__call__(x) * jax.nn.sigmoid(self.gate(x))
 
 
+def layer(config: Qwen35Config, index: int, attends: bool) -> Layer:
+    mixer = GatedAttention(config) if attends else GatedDelta(config)
+    is_dense = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+    if is_dense or not config.num_experts:
+        return Layer(config, mixer, MLP(config))
+    experts = Experts(config, config.num_experts, config.moe_intermediate_size)
+    top_k, normalize = config.num_experts_per_tok, config.norm_topk_prob
+    mixture = MixtureOfExperts(experts, top_k, normalize=normalize, shared=SharedExpert(config))
+    return Layer(config, mixer, mixture)
+
+
 def build(config: Qwen35Config) -> Decoder:
-    def mlp(index: int) -> nnx.Module:
-        is_dense = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
-        if is_dense or not config.num_experts:
-            return MLP(config)
-        experts = Experts(config, config.num_experts, config.moe_intermediate_size)
-        top_k, normalize = config.num_experts_per_tok, config.norm_topk_prob
-        return MixtureOfExperts(experts, top_k, normalize=normalize, shared=SharedExpert(config))
-
-    def layer(index: int) -> Layer:
-        mixer = GatedAttention(config) if config.attends(index) else GatedDelta(config)
-        return Layer(config, mixer, mlp(index))
-
-    return Decoder(config, [layer(index) for index in range(config.num_hidden_layers)])
+    indices = range(config.num_hidden_layers)
+    return Decoder(config, [layer(config, index, config.attends(index)) for index in indices])
 
 
 def rules(config: Qwen35Config) -> Rules:
@@ -127,4 +126,6 @@ WRAPPERS = {
     "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text", False),
     "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", False),
 }
-ARCHITECTURE = Architecture(NAMES, Qwen35Config, build, rules, WRAPPERS)
+ARCHITECTURE = Architecture(
+    NAMES, Qwen35Config, build, rules, WRAPPERS, lambda config: layer(config, 0, attends=True)
+)

@@ -80,6 +80,10 @@ class Checkpoint:
                             f"{folder} holds {stored} twice; download its shards again"
                         )
 
+    @property
+    def has_prediction_head(self) -> bool:
+        return "mtp.fc.weight" in self._tensors
+
     def tie_head(self) -> bool:
         """Drops the saved head, unless it differs from the embedding: transformers then uses it."""
         if HEAD not in self._tensors:

@@ -11,7 +11,7 @@ from hloserve.models.checkpoints.layout import CONFIG_FILE, checked_block_size, 
 from hloserve.models.checkpoints.locate import local_folder, require_config
 from hloserve.models.checkpoints.text_side import read_text_files
 from hloserve.models.exporting.bundle import staged, write_bundle
-from hloserve.models.exporting.program import trace_program
+from hloserve.models.exporting.decoder_programs import trace_decoder
 from hloserve.models.exporting.weight_tree import WeightTree
 from hloserve.models.layers.architecture import Rules
 from hloserve.models.layers.config import DecoderConfig
@@ -46,15 +46,8 @@ def convert(source: Source, folder: Path, block_size: int) -> None:
     config, checkpoint, texts = source
     if config.tie_word_embeddings and not checkpoint.tie_head():
         config = config.model_copy(update={"tie_word_embeddings": False})
-    model = build_model(config)
+    model = build_model(config, checkpoint.has_prediction_head)
     tree = WeightTree(model)
     tensors = checkpoint.take({name: leaf.shape for name, leaf in tree.leaves.items()})
-    program = trace_program(
-        lambda weights, batch, pools: tree.with_leaves(weights)(batch, pools),
-        tensors,
-        model.kv_shapes,
-        block_size,
-        config.max_model_len,
-        default_model_len=config.rope.short_context,
-    )
+    program = trace_decoder(model, tensors, block_size, folder)
     write_bundle(folder, program, tensors, texts, checkpoint.has_images)

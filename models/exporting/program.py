@@ -18,6 +18,7 @@ from hloserve.hlo_tools.contract import (
     OP_ATTRIBUTE,
     OPTIONAL_ROLES,
     CacheKind,
+    Result,
     Role,
 )
 from hloserve.hlo_tools.mlir import ir
@@ -42,6 +43,7 @@ def trace_program(
     max_model_len: int,
     keeps_lines: bool = False,
     default_model_len: int | None = None,
+    embeds_size: int = 0,
 ) -> bytes:
     """Returns portable StableHLO for `step`, which gets its weights as a dictionary by name.
 
@@ -49,10 +51,15 @@ def trace_program(
     """
     t, r, p, num_logits, *counts = jax.export.symbolic_shape(", ".join(_TRIAL_SIZES))
     shapes = [(t,), (t,), (r + 1,), (r,), (r, p), (3,), (num_logits,), (r, p), (r,), (t,)]
+    shapes.append((t, embeds_size))
     kinds = list(map(kind_of, kv_shapes))
     unused = OPTIONAL_ROLES - {role for kind in kinds for role in CACHE_ROLES.get(kind, ())}
+    unused -= {Role.INPUT_EMBEDS} if embeds_size else set()
     roles = {role: shape for role, shape in zip(Role, shapes, strict=True) if role not in unused}
-    batch = [ShapeDtypeStruct(shape, jnp.int32) for shape in roles.values()]
+    batch = [
+        ShapeDtypeStruct(shape, jnp.float32 if role is Role.INPUT_EMBEDS else jnp.int32)
+        for role, shape in roles.items()
+    ]
     pools = pool_types(kv_shapes, dict(zip(CacheKind, counts, strict=True)), block_size)
     arrays = [ShapeDtypeStruct(tensor.shape, DTYPES[tensor.dtype]) for tensor in weights.values()]
 
@@ -70,11 +77,13 @@ def trace_program(
     buffers = (f"{CACHE_NAMES[kind]}[{index}]" for index, kind in enumerate(kinds))
     names = [*map(str, roles), *buffers, *weights]
     window = max((cache.window for cache in kv_shapes if isinstance(cache, Window)), default=0)
-    facts = {
+    facts: dict[str, Any] = {
         "max_model_len": max_model_len,
         "default_model_len": default_model_len,
         "window": window,
     }
+    outputs, _ = exported.out_tree.unflatten(exported.out_avals)
+    facts["outputs"] = " ".join(outputs) if isinstance(outputs, dict) else None
     with mlir.context():
         module = mlir.parse(exported.mlir_module())
         _annotate(module, names, facts)
@@ -86,8 +95,11 @@ def trace_program(
         )
 
 
-def _checked(result: Any, pools: list[Any], num_logits: Any) -> tuple[Array, list[Any]]:
+def _checked(result: Any, pools: list[Any], num_logits: Any) -> tuple[Any, list[Any]]:
     match result:
+        case ({Result.LOGITS: logits, **others}, updated):
+            logits, updated = _checked((logits, updated), pools, num_logits)
+            return {Result.LOGITS: logits, **others}, updated
         case (Array() as logits, [*updated]) if _types(updated) == _types(pools):
             if logits.ndim != 2 or logits.shape[0] != num_logits:
                 raise HloserveError(
@@ -131,7 +143,7 @@ def _forget_paths(module: ir.Module, keeps_lines: bool) -> None:
             op.location = ir.Location.file(Path(file).name, int(line), 0)
 
 
-def _annotate(module: ir.Module, names: Sequence[str], facts: Mapping[str, int | None]) -> None:
+def _annotate(module: ir.Module, names: Sequence[str], facts: Mapping[str, Any]) -> None:
     for name, value in facts.items():
         if value:
             module.operation.attributes[f"hloserve.{name}"] = mlir.to_attribute(value)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hloserve.models.layers.config import DecoderConfig
-from hloserve.models.layers.decoder import Decoder
+from hloserve.models.layers.decoder import Decoder, Layer
 
 View = Callable[[np.ndarray], np.ndarray]  # only rearranges, or leaves out
 # From a pattern in a stored tensor's name to what replaces it there; or to several replacements,
@@ -33,6 +33,7 @@ class Architecture:
     build: Callable[[Any], Decoder]  # takes that config
     rules: Callable[[Any], Rules] = lambda config: {}  # likewise
     wrappers: Mapping[str, Wrapper] = field(default_factory=dict)  # by `model_type`
+    head_layer: Callable[[Any], Layer] | None = None  # of a prediction head, saved under `mtp.`
 
 
 def split_rows(sizes: Mapping[str, int], groups: int = 1) -> dict[str, View]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import Array
 
-from hloserve.hlo_tools.contract import Shard
+from hloserve.hlo_tools.contract import Result, Shard
 from hloserve.hlo_tools.reference_attention import capped
 from hloserve.models import ops
 from hloserve.models.batch import Batch
@@ -14,6 +14,7 @@ from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.basic import Embedding, Linear, scaled
 from hloserve.models.layers.config import DecoderConfig
 from hloserve.models.layers.context import Context
+from hloserve.models.layers.prediction import PredictionHead
 
 
 class Layer(nnx.Module):
@@ -65,6 +66,7 @@ class Decoder(nnx.Module):
         self.layers = nnx.List(layers)
         self.norm = config.norm()
         self.lm_head = None if is_tied else Linear(hidden, vocab, Shard.COLUMN)
+        self.mtp: PredictionHead | None = nnx.data(None)
         self.embedding_scale, self.logit_scale, self.soft_cap = (
             embedding_scale,
             logit_scale,
@@ -75,14 +77,23 @@ class Decoder(nnx.Module):
     def kv_shapes(self) -> list[Cache]:
         return [cache for layer in self.layers for cache in layer.self_attn.caches]
 
-    def __call__(self, batch: Batch, pools: list[Any]) -> tuple[Array, list[Any]]:
+    def __call__(self, batch: Batch, pools: list[Any]) -> tuple[Any, list[Any]]:
         context = Context(batch, pools)
         # Saved KV is found by the program's bytes, so the order of these ops must stay.
         context.table(self.config.rope, self.config.kv_shape[1])
         x = self.embed(context)
         for layer in self.layers:
             x = layer(x, context)
+        if self.mtp is not None:
+            return self._outputs(self.norm(x), batch), context.pools
         return self.logits(self.norm(ops.select_rows(x, batch.logits_indices))), context.pools
+
+    def draft(self, batch: Batch, pools: list[Any]) -> tuple[Any, list[Any]]:
+        """The step of the prediction head. Its `input_embeds` are either step's `hidden`."""
+        assert self.mtp is not None and batch.input_embeds is not None
+        context = Context(batch, pools)
+        hidden = self.mtp(self.embed(context), batch.input_embeds, context)
+        return self._outputs(hidden, batch), context.pools
 
     def embed(self, context: Context) -> Array:
         return scaled(self.embed_tokens.lookup(context.batch.input_ids), self.embedding_scale)
@@ -90,3 +101,7 @@ class Decoder(nnx.Module):
     def logits(self, x: Array) -> Array:
         head = self.embed_tokens if self.lm_head is None else self.lm_head
         return capped(scaled(head(x), self.logit_scale), self.soft_cap)
+
+    def _outputs(self, hidden: Array, batch: Batch) -> dict[Result, Array]:
+        logits = self.logits(ops.select_rows(hidden, batch.logits_indices))
+        return {Result.LOGITS: logits, Result.HIDDEN: hidden}

@@ -10,6 +10,7 @@ from hloserve.runtime.engine.options import EngineOptions
 from hloserve.runtime.scheduling.scheduler import Scheduler
 from hloserve.runtime.scheduling.sequence import Plan
 from hloserve.runtime.speculation.draft_model import DraftModel
+from hloserve.runtime.speculation.prediction_head import HeadDraft
 from hloserve.runtime.speculation.prompt_lookup import PromptLookup
 from hloserve.runtime.speculation.proposer import Proposer
 from hloserve.runtime.speculation.self_draft import SelfDraft, copy_would_pay
@@ -27,7 +28,13 @@ def make_drafting(
     is_auto = mode == "auto" and session.same_bits and not may_overlap
     is_auto &= session.config.role != "prefill"
     proposers: list[Proposer] = [PromptLookup()] if is_auto or mode == "ngram" else []
-    copy = None
+    copy = head = None
+    if mode == "mtp" and not session.has_head:
+        raise HloserveError(
+            "speculative is mtp, but the model has no multi-token prediction head; choose auto"
+        )
+    if session.has_head and (mode == "mtp" or (is_auto and options.draft_model is None)):
+        proposers.append(head := HeadDraft(session))
     if options.draft_model is not None:
         proposers.append(DraftModel(options.draft_model, session))
     elif mode == "self" and session.copy_obstacle:
@@ -39,12 +46,14 @@ def make_drafting(
     if not proposers:
         return None
     free_tokens = 4 if session.platform == "cpu" else 64
-    return Drafting(Speculator(proposers, options.num_speculative_tokens, free_tokens), copy)
+    return Drafting(Speculator(proposers, options.num_speculative_tokens, free_tokens), copy, head)
 
 
 class Drafting:
-    def __init__(self, speculator: Speculator, copy: SelfDraft | None) -> None:
-        self._speculator, self._copy = speculator, copy
+    def __init__(
+        self, speculator: Speculator, copy: SelfDraft | None, head: HeadDraft | None
+    ) -> None:
+        self._speculator, self._copy, self._head = speculator, copy, head
         self.forget: Callable[[ChoiceState], None] = speculator.forget
         self.close: Callable[[], None] = speculator.close
         self._is_decode = False
@@ -76,6 +85,8 @@ class Drafting:
 
     def observe(self, works: Sequence[Work]) -> None:
         self._speculator.observe(sum(work.num_accepted for work in works), self._is_decode)
+        if self._head:
+            self._head.follow(works)
 
     def wait(self) -> None:
         if self._copy:

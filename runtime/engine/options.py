@@ -9,14 +9,14 @@ from hloserve.common.errors import HloserveError
 SECRET_VARIABLE = "HLOSERVE_KV_SECRET"
 MIN_SECRET_LENGTH = 16
 MAX_SPECULATIVE_TOKENS = 32
-SPECULATIVE = ("auto", "off", "self", "ngram")
+SPECULATIVE = ("auto", "off", "self", "ngram", "mtp")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     enable_prefix_caching: bool = True
 
-    speculative: str | None = "auto"  # or "off", "self" (a 4-bit copy) or "ngram" (prompt lookup)
+    speculative: str | None = "auto"  # or "off", "self" (a 4-bit copy), "ngram" or "mtp"
     draft_model: Path | None = None  # a bundle with the same tokenizer
     num_speculative_tokens: int = 8  # the longest draft
 
@@ -65,7 +65,7 @@ class EngineOptions:
                 f"kv_address is {self.kv_address!r}, but role {role} serves no blocks; "
                 "add --role=prefill, or leave kv_address out"
             )
-        if role == "prefill" and (self.speculative in ("self", "ngram") or self.draft_model):
+        if role == "prefill" and (self.speculative in ("self", "ngram", "mtp") or self.draft_model):
             raise HloserveError(
                 "role prefill does not decode; give speculative or draft_model to the decode worker"
             )

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from hloserve.hlo_tools.contract import CacheKind, Role
 
 TABLE_ROLES = {CacheKind.PAGED: Role.BLOCK_TABLES, CacheKind.WINDOWED: Role.WINDOW_BLOCK_TABLES}
@@ -19,6 +21,7 @@ class BatchRow:
     window_block_ids: Sequence[int] | None = None  # by default, `block_ids`
     state_read: int | None = None  # the slot with the state at `start_position`, unless that is 0
     state_writes: Mapping[int, int] | None = None  # slots for the state after that many tokens
+    input_embeds: np.ndarray | None = None  # one row a token, for a program that takes them
 
     def table(self, role: Role) -> Sequence[int]:
         is_own = role is Role.WINDOW_BLOCK_TABLES and self.window_block_ids is not None

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import Role
+from hloserve.hlo_tools.contract import Result, Role
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.signature import Parameter, TensorType
 from hloserve.runtime.execution import pjrt
@@ -26,9 +26,8 @@ class Executor:
         block_size: int,
     ) -> None:
         found = scan(step.signature)  # again, since the passes may have changed any parameter
-        assert found.logits_output is not None
         self._executable, self._devices, self._pools = step.executable, devices, found.kv_caches
-        self._logits_output, self._roles = found.logits_output, found.roles
+        self._outputs, self._roles = found.outputs, found.roles
         self._pool_outputs = [p.aliased_output or 0 for p in found.kv_caches]
         self.inputs = StepInputs(
             {role: p.type.shape for role, p in found.roles.items()}, block_size, found.cache_kinds
@@ -48,8 +47,8 @@ class Executor:
 
     def run(
         self, rows: Sequence[BatchRow], drawn: jax.Array | None, pools: list[jax.Array]
-    ) -> tuple[list[jax.Array], jax.Array]:
-        """Returns the pools' successors and the logits."""
+    ) -> tuple[list[jax.Array], dict[Result, jax.Array]]:
+        """Returns the pools' successors and the outputs."""
         self.inputs.fill(rows)
         arguments = self._arguments
         if not self._shares_inputs:
@@ -61,11 +60,12 @@ class Executor:
             arguments = arguments.copy()
             arguments[self._roles[Role.INPUT_IDS].index] = self.feed(drawn)
         outputs = pjrt.execute(self._executable, arguments)
-        logits = outputs[self._logits_output][0]
+        named = {name: outputs[index][0] for name, index in self._outputs.items()}
         if self._shares_inputs:  # the next fill must not change what this step reads
-            return [outputs[index][0] for index in self._pool_outputs], logits.block_until_ready()
+            named[Result.LOGITS].block_until_ready()
+            return [outputs[index][0] for index in self._pool_outputs], named
         parts = zip(self._pool_outputs, self._pools, strict=True)
-        return [self._devices.join(outputs[index], p.shard_axis) for index, p in parts], logits
+        return [self._devices.join(outputs[index], p.shard_axis) for index, p in parts], named
 
     def feed(self, drawn: jax.Array) -> jax.Array:
         """The uploaded input ids, with each `~i` replaced by `drawn[i]`."""

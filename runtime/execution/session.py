@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import CacheKind
+from hloserve.hlo_tools.contract import DRAFT_FILE, CacheKind, Result
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.scan import scan
@@ -40,9 +40,13 @@ class Session:
         bundle: str | os.PathLike[str],
         options: SessionOptions | None = None,
         reserved_bytes: int = 0,
+        draft: bool = False,
     ) -> None:
-        """The pool leaves `reserved_bytes` free on each device, as for a draft model."""
-        program = load_program(bundle)
+        """The pool leaves `reserved_bytes` free on each device, as for a draft model.
+
+        With `draft`, it runs the bundle's prediction head.
+        """
+        program = load_program(bundle, draft)
         if program.weights is None:
             raise HloserveError(
                 f"{bundle} is a bare program; give the folder that also holds its weights"
@@ -73,12 +77,16 @@ class Session:
         self._device = devices.all[0]  # which holds the logits
         self._identity = compiler.kv_key, program.weights
         self._program, self._devices = program, devices
+        self.bundle = program.path.parent
+        self.has_head = Result.HIDDEN in found.outputs and (self.bundle / DRAFT_FILE).is_file()
+        self.hidden: jax.Array | None = None  # the last step's, if the program has that output
         self._copy: list[Executor] = []
         self.loaded_copy_bytes: int | None = None
 
         for warning in compiled.verdict.warnings:
             logger.warning("%s", warning)
-        _log_pool(config, options, program.signature)
+        if not draft:
+            _log_pool(config, options, program.signature)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -138,7 +146,8 @@ class Session:
                 f"row, and takes at most {c.max_num_batched_tokens}, {c.max_num_seqs} and "
                 f"{c.max_num_logits}"
             )
-        result = self.kv_cache.step(functools.partial(executor.run, rows, drawn))
+        outputs = self.kv_cache.step(functools.partial(executor.run, rows, drawn))
+        result, self.hidden = outputs[Result.LOGITS], outputs.get(Result.HIDDEN)
         return result if result.dtype == jnp.float32 else result.astype(jnp.float32)
 
     def blank_logits(self) -> Iterator[jax.Array]:

@@ -18,6 +18,8 @@ class StepInputs:
         self, shapes: Mapping[Role, tuple[int, ...]], block_size: int, kinds: Iterable[CacheKind]
     ) -> None:
         self.arrays = {role: _aligned_zeros(shape) for role, shape in shapes.items()}
+        if Role.INPUT_EMBEDS in shapes:
+            self.arrays[Role.INPUT_EMBEDS] = self.arrays[Role.INPUT_EMBEDS].view(np.float32)
         (self._tokens,), (self._rows,) = shapes[Role.INPUT_IDS], shapes[Role.SEQ_LENS]
         (self.num_logits,) = shapes[Role.LOGITS_INDICES]
         roles = {TABLE_ROLES[kind] for kind in kinds if kind in TABLE_ROLES}
@@ -54,6 +56,9 @@ class StepInputs:
         self._write(Role.SEQ_LENS, lengths)
         self._write(Role.LOGITS_INDICES, wanted)
         self.arrays[Role.REQUEST_DISTRIBUTION][:] = decodes, decodes, len(rows)
+        if Role.INPUT_EMBEDS in self.arrays:
+            for row, start, end in zip(rows, starts, starts[1:], strict=False):
+                self.arrays[Role.INPUT_EMBEDS][start:end] = row.input_embeds
         if Role.STATE_READS in self.arrays:
             self._fill_state(rows, starts)
 

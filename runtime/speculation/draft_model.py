@@ -25,9 +25,9 @@ MAX_BLOCKS = 512
 MAX_ROWS = 16
 
 
-def draft_bytes(bundle: Path) -> int:
+def draft_bytes(bundle: Path, is_head: bool = False) -> int:
     """The most that a draft model's weights and pool take. Its target's session leaves it free."""
-    program = load_program(bundle)
+    program = load_program(bundle, is_head)
     config = SessionConfig.from_program(program, SessionOptions(num_blocks=MAX_BLOCKS))
     _refuse_state(config)
     weights = sum(p.type.size_bytes for p in scan(program.signature).weights)

@@ -104,7 +104,7 @@ def test_a_bundle_with_two_programs_is_refused(bundle):
         load_program(bundle)
 
 
-@pytest.mark.parametrize(("version", "message"), [(2, "upgrade hloserve"), ("1", "must be JSON")])
+@pytest.mark.parametrize(("version", "message"), [(3, "upgrade hloserve"), ("1", "must be JSON")])
 def test_an_unknown_format_version_is_refused(bundle, version, message):
     (bundle / "manifest.json").write_text(json.dumps({"format_version": version}))
     with pytest.raises(ValueError, match=message):

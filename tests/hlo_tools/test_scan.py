@@ -2,10 +2,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hloserve.hlo_tools.contract import Role
+from hloserve.hlo_tools.contract import OPTIONAL_ROLES, Role
 from hloserve.hlo_tools.scan import last_component, scan
 from hloserve.hlo_tools.signature import Parameter, Signature, TensorType
 
+REQUIRED = [role for role in Role if role not in OPTIONAL_ROLES]
 POOL = TensorType("f16", (9, 16, 2, 4))
 
 
@@ -15,7 +16,7 @@ def ints(*dims):
 
 def role_types(tokens=16, rows=4, pages=5, logits=7, flat=False):
     lengths = (tokens, tokens, rows + 1, rows, rows * pages, 3, logits)
-    types = {role: ints(length) for role, length in zip(Role, lengths, strict=True)}
+    types = {role: ints(length) for role, length in zip(REQUIRED, lengths, strict=True)}
     return types if flat else types | {Role.BLOCK_TABLES: ints(rows, pages)}
 
 
@@ -55,7 +56,7 @@ def test_the_scan_is_right_or_refuses_whatever_the_order_names_and_decoys(data):
         assert not found.violations
     if not found.violations:
         assert {role: entries[p.index][0] for role, p in found.roles.items()} == {
-            r: r for r in Role
+            r: r for r in REQUIRED
         }
         assert [entries[p.index][0] for p in found.kv_caches] == ["pool"]
         assert found.sizes == {"T": tokens, "R": rows, "P": pages, "L": logits}

@@ -72,7 +72,13 @@ def test_linear_refuses_shapes_that_disagree(call, operands, result, changes, me
 @pytest.mark.parametrize(
     ("kernel", "operands", "results", "attributes", "message"),
     [
-        ("rotary", [floats(2, 12), floats(2, 8)], [floats(2, 12)], {}, "does not match its heads"),
+        (
+            "rotary",
+            [floats(2, 2, 6), floats(2, 8)],
+            [floats(2, 12)],
+            {},
+            "does not match its heads",
+        ),
         ("select_rows", [floats(3, 4), ints(0, 2)], [floats(2, 3)], {}, "width"),
         (
             "gated_activation",

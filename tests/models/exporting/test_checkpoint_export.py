@@ -11,7 +11,7 @@ from jax.interpreters.mlir import make_ir_context
 from safetensors.numpy import load_file, save_file
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import CONTEXT_ATTRIBUTE, NAME_ATTRIBUTE, OP_ATTRIBUTE
+from hloserve.hlo_tools.contract import NAME_ATTRIBUTE, OP_ATTRIBUTE
 from hloserve.hlo_tools.ops import Mark, Op
 from hloserve.models.checkpoints.tensors import read_tensors
 from hloserve.models.exporting.checkpoint_export import export_checkpoint
@@ -30,6 +30,15 @@ QUERY = "model.layers.1.self_attn.q_proj.weight"
 @pytest.fixture
 def checkpoint(tiny_checkpoint, tmp_path):
     return shutil.copytree(tiny_checkpoint, tmp_path / "model")
+
+
+OTHER_FAMILIES_OPS = {
+    Op.LATENT_ATTENTION,
+    Op.HEAD_LINEAR,
+    Op.RECURRENT,
+    Op.ROUTED_EXPERTS,
+    Op.GATED_DELTA,
+}
 
 
 def exported(checkpoint, **options):
@@ -52,11 +61,13 @@ def test_program_carries_names_marks_and_context(tmp_path):
     program = (bundle / "program.mlirbc").read_bytes()
     with make_ir_context() as context:
         module = mlir.deserialize_portable_artifact(program, context)
-        assert module.operation.attributes[CONTEXT_ATTRIBUTE].value == 1024
+        assert module.operation.attributes["hloserve.max_model_len"].value == 1024
         main = ir.SymbolTable(module.operation)["main"]
         names = [attributes[NAME_ATTRIBUTE].value for attributes in main.arg_attrs]
         marked = [f.attributes for f in module.body.operations if OP_ATTRIBUTE in f.attributes]
-        assert {Mark.from_json(found[OP_ATTRIBUTE].value).op for found in marked} == set(Op)
+        assert {Mark.from_json(found[OP_ATTRIBUTE].value).op for found in marked} == set(
+            Op
+        ) - OTHER_FAMILIES_OPS
         assert all("no_inline" in found for found in marked)
         text = str(module)
     assert set(names[9:]) == set(load_file(bundle / "weights.safetensors"))

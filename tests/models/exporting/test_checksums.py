@@ -79,9 +79,9 @@ def test_flipped_bit_in_the_cache_is_exported_again(tiny_checkpoint, tmp_path, m
     assert (resolve_bundle(str(tiny_checkpoint)) / name).read_bytes() == whole
 
 
-def test_manifest_keeps_the_first_format_version(tiny_bundle):
+def test_manifest_states_the_format_version_and_covers_every_file(tiny_bundle):
     manifest = json.loads((tiny_bundle / "manifest.json").read_text())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     names = {path.name for path in tiny_bundle.iterdir()}
     assert set(manifest["checksums"]["files"]) == names - {"manifest.json"}
 

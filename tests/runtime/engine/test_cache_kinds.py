@@ -33,7 +33,7 @@ OPTIONS = SessionOptions(max_num_seqs=4, max_num_batched_tokens=30, max_model_le
 def step(weights, batch, pools):
     """One layer of each kind."""
     x = ops.embedding(weights["table"], batch.input_ids)
-    heads = x.reshape(-1, 2, 32)
+    heads = ops.linear(x, weights["mix"]).reshape(-1, 2, 32)
     near, pools[0] = ops.paged_attention(heads, heads, heads, pools[0], batch)
     far, pools[1] = ops.latent_attention(near, x[:, :32], pools[1], batch, scale=1, value_size=32)
     rates = jax.nn.sigmoid(x[:, :2] + 3)
@@ -52,6 +52,7 @@ def step(weights, batch, pools):
 def bundle(tmp_path_factory, tiny_checkpoint):
     folder, rng = tmp_path_factory.mktemp("kinds") / "bundle", np.random.default_rng(0)
     weights = {"table": rng.normal(0, 0.3, (272, 64)), "keep": rng.uniform(0.9, 1, 64)}
+    weights["mix"] = rng.normal(0, 0.3, (64, 64))
     caches = [Window(2, 32, 41), Latent(32), State((2, 32, 32)), State((64,))]
     weights = jax.tree.map(np.float32, weights)
     export(step, weights, folder, kv_shapes=caches, max_model_len=512, tokenizer=tiny_checkpoint)
@@ -138,7 +139,7 @@ def test_a_restart_goes_on_from_disk_unless_a_state_is_damaged(tight, alone, tmp
     state_bytes = tight.kv_cache.groups[-1].block_bytes
     for path in tmp_path.glob("blocks/*"):
         if path.stat().st_size == state_bytes + 32:
-            path.write_bytes(path.read_bytes()[:-1] + b"?")
+            path.write_bytes(path.read_bytes()[:-4] + b"junk")
     assert [restart(), restart()] == [0, 192]
 
 

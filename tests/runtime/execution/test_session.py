@@ -177,7 +177,7 @@ def test_an_unknown_pass_is_refused_with_the_known_ones(tiny_bundle):
 def test_int4_spares_routers_and_tables_and_keeps_same_bits(tmp_path, capsys):
     bundle = resolve_bundle(str(write_checkpoint(tmp_path, "qwen3_moe")))
     inspect_command.run(bundle, replace(OPTIONS, quantization="int4"), as_json=True, dump=None)
-    changes = json.loads(capsys.readouterr().out)["passes"][-2]["changes"]
+    changes = json.loads(capsys.readouterr().out)["passes"][-3]["changes"]
     assert changes == {"weights stored as int8": 2, "weights stored as int4": 2 * 3}
     whole = logprobs(bundle, quantization="int4")
     chunked = logprobs(bundle, quantization="int4", max_num_batched_tokens=3, threads=1)
