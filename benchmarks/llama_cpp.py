@@ -67,6 +67,11 @@ WORKS = {
     "moe": Work("Decode", "qwen3-moe-slice", Q4_K_M),
     "moe_streams": Work("Decode, 16 streams", "qwen3-moe-slice", Q4_K_M, **STREAMS),
     "moe_prefill": Work("Prefill", "qwen3-moe-slice", Q4_K_M, **PREFILL),
+    "gemma": Work("Decode", "gemma3-1b"),
+    "gemma_prefill": Work("Prefill", "gemma3-1b", **PREFILL),
+    "hybrid": Work("Decode", "qwen3.5-0.8b"),
+    "hybrid_streams": Work("Decode, 16 streams", "qwen3.5-0.8b", **STREAMS),
+    "hybrid_prefill": Work("Prefill", "qwen3.5-0.8b", **PREFILL),
 }
 
 

@@ -30,7 +30,7 @@ SHAPES = {
 
 
 @dataclass(frozen=True)
-class _RandomTensor:
+class RandomTensor:
     """A norm's weights are near 1, and a matrix keeps its input's variance."""
 
     shape: tuple[int, ...]
@@ -64,7 +64,7 @@ def write_random_checkpoint(folder: Path, shape: str) -> int:
     write_tokenizer(folder)
     leaves = WeightTree(build_model(read_config(folder / "config.json"))).leaves
     tensors = {
-        name if name.startswith("lm_head") else f"model.{name}": _RandomTensor(leaf.shape, seed)
+        name if name.startswith("lm_head") else f"model.{name}": RandomTensor(leaf.shape, seed)
         for seed, (name, leaf) in enumerate(leaves.items())
     }
     write_tensors(folder / "model.safetensors", tensors, lambda size: None)

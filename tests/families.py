@@ -2,6 +2,9 @@
 
 Sizes are awkward, and windows are shorter than the tests' prompts. `write_family` needs no torch,
 and names tensors as our layers do; `write_published` has transformers save them.
+
+A router that nearly ties can choose otherwise on 16-bit KV, and then no two engines agree. None of
+these does on the tests' prompts.
 """
 
 import json
@@ -67,7 +70,7 @@ FAMILIES = {
     "llama": BASE,
     "qwen2": BASE,
     "qwen3": BASE | {"head_dim": 24},
-    "qwen3_moe": BASE | MOE | {"head_dim": 24, "norm_topk_prob": True},
+    "qwen3_moe": BASE | MOE | {"head_dim": 24, "norm_topk_prob": True, "num_experts": 7},
     "gemma2": GEMMA
     | {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}
     | {"hidden_act": "gelu_pytorch_tanh", "cache_implementation": "hybrid"},

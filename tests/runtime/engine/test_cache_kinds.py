@@ -44,7 +44,7 @@ def step(weights, batch, pools):
         return state, jnp.tanh(state)
 
     mean, pools[3] = ops.recurrent(average, pools[3], (read + far).reshape(-1, 64), batch)
-    x = ops.select_rows(x + mean + near.reshape(-1, 64), batch.logits_indices)
+    x = ops.select_rows(mean + near.reshape(-1, 64), batch.logits_indices)
     return ops.linear(x, weights["table"]), pools
 
 
