@@ -33,9 +33,7 @@ def main() -> None:
             ((output,),) = llm.engine.generate([Request(prompt, params)])
             pairs = enumerate(zip(prompt, last, strict=False))
             shared = next((index for index, (a, b) in pairs if a != b), len(last))
-            print(
-                f"turn {turn}: {len(prompt):,} tokens, {shared:,} shared, {output.cached_tokens:,} cached"
-            )
+            print(f"{len(prompt):,} tokens, {shared:,} shared, {output.cached_tokens:,} cached")
             new, last = new + len(prompt) - shared + 39, [*prompt, *output.token_ids[:-1]]
             messages.append({"role": "assistant", "content": text(rng, 60)})
         print(f"{llm.engine.stats().computed_tokens / new:.2f}× the {new:,} new tokens")

@@ -134,10 +134,8 @@ def main() -> None:
                 bytes_per_s(session) / measure_peaks().bytes_per_s for _ in range(args.rounds)
             )
         if shares:
-            print(
-                f"| {name} | {statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%}) |",
-                flush=True,
-            )
+            spread = f"{shares[0]:.0%} to {shares[-1]:.0%}"
+            print(f"| {name} | {statistics.median(shares):.0%} ({spread}) |", flush=True)
 
 
 if __name__ == "__main__":

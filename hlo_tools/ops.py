@@ -8,7 +8,7 @@ from typing import Any
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import reference, reference_attention, reference_state
-from hloserve.hlo_tools.contract import Shard
+from hloserve.hlo_tools.contract import Role, Shard
 from hloserve.hlo_tools.signature import DTYPES, FLOATS
 
 
@@ -119,6 +119,11 @@ class Op(enum.StrEnum):
         "f32 T H V",
         {Shard.HEAD: "H"},
     )
+    CAUSAL_CONVOLUTION = (
+        reference_state.causal_convolution,
+        f"x: f32 T C, pool: f32 num_slots K-1 C, {_SLOTS}, weight: weight K C, bias?: weight C",
+        "f32 T C",
+    )
     GATED_DELTA = (
         reference_state.gated_delta,
         "q: f32 T KH K, k: f32 T KH K, v: f32 T H V, decay: f32 T H, rate: f32 T H, "
@@ -158,6 +163,10 @@ class Op(enum.StrEnum):
     def pool(self) -> int | None:
         """Which operand it is."""
         return next((i for i, form in enumerate(self.operands) if form.name == "pool"), None)
+
+    @property
+    def has_state(self) -> bool:
+        return any(form.name == Role.STATE_READS for form in self.operands)
 
     def check(self, types: Sequence[tuple[str, Sequence[Any]]]) -> None:
         """Takes each operand's dtype and shape. A kernel would misread what JAX would broadcast."""

@@ -50,6 +50,17 @@ def recurrent(
     return lax.fori_loop(0, distribution[2], run_request, (outputs, pool))
 
 
+def causal_convolution(x: Array, pool: Array, *rest: Array, silu: bool) -> tuple[Array, Array]:
+    batch, (weight, *bias) = rest[:4], (each.astype(jnp.float32) for each in rest[4:])
+
+    def step(past: Array, x: Array) -> tuple[Array, Array]:
+        inputs = jnp.concatenate([past, x[None]])
+        y = sum(bias, (inputs * weight).sum(axis=0))
+        return inputs[1:], jax.nn.silu(y) if silu else y
+
+    return recurrent(pool, *batch, x, step=step)
+
+
 def gated_delta(
     q: Array, k: Array, v: Array, decay: Array, rate: Array, pool: Array, *batch: Array
 ) -> tuple[Array, Array]:

@@ -171,6 +171,24 @@ def recurrent(
     return jit_marked(run, mark.to_json())(pool, *slots, *leaves, *closed.consts)
 
 
+def causal_convolution(
+    x: Array, weight: Array, bias: Array | None, pool: Array, batch: Batch, *, silu: bool = False
+) -> tuple[Array, Array]:
+    """Convolves each channel of `x[T,C]` with its taps `weight[K,C]`, in a `State((K - 1, C))`."""
+    if pool.ndim == 3 and pool.shape[1] + 1 != len(weight):
+        raise HloserveError(
+            f"weight has {len(weight)} taps, so its State needs {len(weight) - 1} rows"
+        )
+    operands = (
+        x,
+        pool,
+        *_slots(batch, "causal_convolution"),
+        weight,
+        *(() if bias is None else (bias,)),
+    )
+    return call_marked(Op.CAUSAL_CONVOLUTION, *operands, silu=bool(silu))
+
+
 def gated_delta(
     q: Array,
     k: Array,

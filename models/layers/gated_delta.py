@@ -50,7 +50,7 @@ class GatedDelta(nnx.Module):
         self.caches = self.conv1d.cache, State((heads, self.key_dim, self.value_dim))
 
     def __call__(self, x: Array, context: Context) -> Array:
-        tokens, mixed = x.shape[0], jax.nn.silu(self.conv1d(self.in_proj_qkv(x), context))
+        tokens, mixed = x.shape[0], self.conv1d(self.in_proj_qkv(x), context, silu=True)
         q, k, v = jnp.split(mixed, [self.keys, 2 * self.keys], axis=1)
         q, k = q.reshape(tokens, -1, self.key_dim), k.reshape(tokens, -1, self.key_dim)
         v = v.reshape(tokens, -1, self.value_dim)

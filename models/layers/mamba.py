@@ -102,7 +102,7 @@ class Mamba(nnx.Module):
             return state, jnp.einsum("gn,gnc->gc", read, state, precision="highest")
 
         value, rest = jnp.split(
-            jax.nn.silu(self.conv1d(self.mixed_proj(x), context)), [self.inner], axis=1
+            self.conv1d(self.mixed_proj(x), context, silu=True), [self.inner], axis=1
         )
         value, (write, read) = by_group(value), map(by_group, jnp.split(rest, 2, axis=1))
         time = jnp.clip(jax.nn.softplus(self.time_proj(x) + wide(self.dt_bias)), *self.time_limits)

@@ -3,10 +3,10 @@
 
 #include "attention.h"
 #include "call.h"
-#include "delta.h"
 #include "linear.h"
 #include "parallel.h"
 #include "profile.h"
+#include "state.h"
 #include "system.h"
 
 namespace hloserve {
@@ -134,6 +134,14 @@ void gated_activation(const Call& call) {
   });
 }
 
+// Heads that start at an offset in their operand's rows.
+Heads HeadsAt(const Call& call, int index, const char* offset_name, int64_t width) {
+  auto from = call.Rows(call.operand(index));
+  int64_t offset = call.integer(offset_name);
+  Require(offset >= 0 && offset <= from.width() - width, "heads lie outside their operand");
+  return {from.data + offset, from.width()};
+}
+
 // The pool is the operand at `first`, and query_start_loc, seq_lens, block_tables and
 // request_distribution follow it. The results are the output and the pool.
 Attention AttentionOver(const Call& call, int first, int64_t sides) {
@@ -164,20 +172,14 @@ void RunRequests(const Call& call, const auto& op) {
   std::fill(out.row(op.query_starts[op.num_requests]), out.row(call.rows), 0.f);
 }
 
-// (q, k, v, pool, the batch, optional rotary table). Each of q, k and v starts at an offset in its
-// operand's rows.
+// (q, k, v, pool, the batch, optional rotary table)
 void paged_attention(const Call& call) {
   Attention op = AttentionOver(call, 3, 2);
-  auto heads = [&](int index, int64_t count, const char* offset_name, int64_t norm) {
-    auto from = call.Rows(call.operand(index));
-    int64_t offset = call.integer(offset_name);
-    Require(offset >= 0 && offset <= from.width() - count * op.head_dim,
-            "heads lie outside their operand");
-    return Heads{from.data + offset, from.width(), call.weights.vector(norm, op.head_dim)};
-  };
-  op.q = heads(0, op.heads, "q_offset", call.integer("q_norm"));
-  op.k = heads(1, op.kv_heads, "k_offset", call.integer("k_norm"));
-  op.v = heads(2, op.kv_heads, "v_offset", -1);
+  op.q = HeadsAt(call, 0, "q_offset", op.heads * op.head_dim);
+  op.k = HeadsAt(call, 1, "k_offset", op.kv_heads * op.head_dim);
+  op.v = HeadsAt(call, 2, "v_offset", op.kv_heads * op.head_dim);
+  op.q.norm = call.weights.vector(call.integer("q_norm"), op.head_dim);
+  op.k.norm = call.weights.vector(call.integer("k_norm"), op.head_dim);
   if (call.num_operands() > 8) {
     auto table = call.Rows(call.operand(8));
     op.rotary = table.data, op.rotary_dim = table.width();
@@ -196,36 +198,54 @@ void latent_attention(const Call& call) {
   RunRequests(call, op);
 }
 
-// (q, k, v, decay, rate, pool, query_start_loc, state_reads, state_writes, request_distribution)
-void gated_delta(const Call& call) {
+// The pool is the operand at `first`, and query_start_loc, state_reads, state_writes and
+// request_distribution follow it.
+StateBatch StatesOf(const Call& call, int first, size_t rank) {
   auto pool = call.result(1);
-  auto q = call.Rows(call.operand(0));
-  auto distribution = call.operand<int32_t>(9);
-  Require(pool.dims.size() == 4 && q.dims.size() == 3 && q.dims[2] == pool.dims[2] &&
-              distribution.size == 3,
-          "the delta rule's buffers have the wrong shapes");
-  Require(call.operand(5).data == pool.data, "the state pool is not updated in place");
-  int64_t heads = pool.dims[1], width = heads * pool.dims[3];
-  RunRequests(call, Delta{
-                        .q = q.data,
-                        .k = call.Rows(call.operand(1), q.width()).data,
-                        .v = call.Rows(call.operand(2), width).data,
-                        .decay = call.Rows(call.operand(3), heads).data,
-                        .rate = call.Rows(call.operand(4), heads).data,
-                        .out = call.Rows(call.result(0), width).data,
-                        .tokens = call.rows,
-                        .heads = heads,
-                        .key_heads = q.dims[1],
-                        .key_dim = pool.dims[2],
-                        .value_dim = pool.dims[3],
-                        .pool = pool.data,
-                        .num_slots = pool.dims[0],
-                        .query_starts = call.operand<int32_t>(6).span(),
-                        .reads = call.operand<int32_t>(7).span(),
-                        .writes = call.Rows(call.operand<int32_t>(8), 1).span(),
-                        .num_requests = distribution.data[2],
-                        .threads = call.threads,
-                    });
+  auto distribution = call.operand<int32_t>(first + 4);
+  Require(pool.dims.size() == rank && distribution.size == 3,
+          "a state's buffers have the wrong shapes");
+  Require(call.operand(first).data == pool.data, "the state pool is not updated in place");
+  return {
+      .pool = pool.data,
+      .num_slots = pool.dims[0],
+      .tokens = call.rows,
+      .query_starts = call.operand<int32_t>(first + 1).span(),
+      .reads = call.operand<int32_t>(first + 2).span(),
+      .writes = call.Rows(call.operand<int32_t>(first + 3), 1).span(),
+      .num_requests = distribution.data[2],
+      .threads = call.threads,
+  };
+}
+
+// (x, pool, the batch)
+void causal_convolution(const Call& call) {
+  Convolution op = {};
+  static_cast<StateBatch&>(op) = StatesOf(call, 1, 3);
+  op.num_taps = call.result(1).dims[1] + 1, op.channels = call.result(1).dims[2];
+  op.x = call.Rows(call.operand(0), op.channels).data;
+  op.out = call.Rows(call.result(0), op.channels).data;
+  op.taps = call.weights.vector(call.integer("taps"), op.num_taps * op.channels);
+  Require(op.taps, "a convolution has no taps");
+  op.bias = call.weights.vector(call.integer("bias"), op.channels);
+  op.has_silu = call.integer("silu");
+  RunRequests(call, op);
+}
+
+// (q, k, v, decay, rate, pool, the batch)
+void gated_delta(const Call& call) {
+  Delta op = {};
+  static_cast<StateBatch&>(op) = StatesOf(call, 5, 4);
+  auto dims = call.result(1).dims;
+  op.heads = dims[1], op.key_dim = dims[2], op.value_dim = dims[3];
+  op.key_heads = std::min(call.integer("key_heads"), op.heads + 1);
+  op.q = HeadsAt(call, 0, "q_offset", op.key_heads * op.key_dim);
+  op.k = HeadsAt(call, 1, "k_offset", op.key_heads * op.key_dim);
+  op.v = HeadsAt(call, 2, "v_offset", op.heads * op.value_dim);
+  op.decay = call.Rows(call.operand(3), op.heads).data;
+  op.rate = call.Rows(call.operand(4), op.heads).data;
+  op.out = call.Rows(call.result(0), op.heads * op.value_dim).data;
+  RunRequests(call, op);
 }
 
 Experts ExpertsOf(const Call& call) {
@@ -311,6 +331,7 @@ HLOSERVE_HANDLER(rotary);
 HLOSERVE_HANDLER(gated_activation);
 HLOSERVE_HANDLER(paged_attention);
 HLOSERVE_HANDLER(latent_attention);
+HLOSERVE_HANDLER(causal_convolution);
 HLOSERVE_HANDLER(gated_delta);
 HLOSERVE_HANDLER(experts);
 HLOSERVE_HANDLER(routed_experts);

@@ -54,6 +54,26 @@ def fuse_qkv(module: mlir.Module) -> Outcome:
     return outcome
 
 
+def fold_slices(module: mlir.Module) -> Outcome:
+    """The delta rule reads its queries, keys and values where they lie in wider rows."""
+    outcome = Outcome()
+    for call in calls(module, Op.GATED_DELTA):
+        operands, offsets = call.operands, {}
+        for index, name in enumerate(("q_offset", "k_offset", "v_offset")):
+            op, rows = (
+                mlir.producer(_before_reshapes(operands[index])),
+                operands[index].type.shape[0],
+            )
+            if op and op.name == "stablehlo.slice" and list(op.attributes["strides"]) == [1, 1]:
+                (whole,) = op.operands
+                if whole.type.shape[0] == op.result.type.shape[0] == rows:
+                    operands[index], offsets[name] = whole, list(op.attributes["start_indices"])[1]
+        if offsets:
+            call.update(operands, **offsets)
+            outcome.changes["slices read in place"] += len(offsets)
+    return outcome
+
+
 def fold_norms(module: mlir.Module) -> Outcome:
     """A matmul normalises its rows as it copies them in."""
     outcome = Outcome()

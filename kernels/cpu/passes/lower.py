@@ -1,5 +1,6 @@
 """Replaces marked ops with kernel calls."""
 
+import math
 from typing import Any
 
 from hloserve.hlo_tools import mlir
@@ -9,9 +10,9 @@ from hloserve.hlo_tools.mlir import Operation, Value
 from hloserve.hlo_tools.ops import Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Outcome
 from hloserve.kernels.cpu.passes.calls import emit
-from hloserve.kernels.cpu.passes.recipes import Part, Tracer, matrix, plus, zeros
+from hloserve.kernels.cpu.passes.recipes import Part, Tracer, matrix, plus, reshaped, zeros
 
-STATE_COLUMNS = 32  # as in native/delta.cc
+STATE_COLUMNS = 32  # as in native/state.cc
 
 
 def lower_to_kernels(module: mlir.Module) -> Outcome:
@@ -44,7 +45,7 @@ def _obstacle(
     if mark.op is Op.GATED_DELTA:
         if shape[-1] % STATE_COLUMNS:
             return f"its values' size is not a multiple of {STATE_COLUMNS}"
-    elif shape[1] % BLOCK_SIZE_MULTIPLE:
+    elif not mark.op.has_state and shape[1] % BLOCK_SIZE_MULTIPLE:
         return f"its block size is not a multiple of {BLOCK_SIZE_MULTIPLE}"
     # The kernel orders a block's bytes in its own way.
     return None if op.results[1] in private else "other ops use its pool"
@@ -58,10 +59,17 @@ def _settings(op: Operation, mark: Mark, parts: list[Part]) -> dict[str, Any]:
             stacks = {"experts": parts[:3], "biases": parts[3:5], "down_biases": parts[5:]}
             settings |= {name: matrix(stack) for name, stack in stacks.items() if stack}
             return settings | {"num_experts": count, "expert_width": width}
+        case Op.GATED_DELTA:
+            return {"key_heads": mlir.type_of(op.operands[0]).shape[1]}
         case Op.RMS_NORM:
             offset = settings.pop("offset", 0) if parts else 1
             (weight,) = parts or [zeros(mlir.type_of(op.result).shape[-1])]
             return settings | {"norm": matrix([plus(weight, offset)])}
     names = {Op.PAGED_ATTENTION: ["sinks"], Op.HEAD_LINEAR: ["heads"]}
+    if mark.op is Op.CAUSAL_CONVOLUTION:
+        names[mark.op], parts[0] = (
+            ["taps", "bias"],
+            reshaped(parts[0], [math.prod(parts[0]["shape"])]),
+        )
     pairs = zip(names.get(mark.op, ["matrix", "bias"]), parts, strict=False)
     return settings | {name: matrix([part]) for name, part in pairs}

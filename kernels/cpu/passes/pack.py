@@ -23,7 +23,7 @@ from hloserve.kernels.cpu.passes.recipes import Matrix, Tracer
 
 PACKED_WEIGHTS = "hloserve.packed_weights"
 # The settings that hold recipes. A stack has one entry for each expert or head, in a row.
-_VECTORS = ("norm", "q_norm", "k_norm", "bias", "sinks", "biases", "down_biases")
+_VECTORS = ("norm", "q_norm", "k_norm", "bias", "sinks", "taps", "biases", "down_biases")
 _MATRICES = ("matrix", "experts", "heads")
 _STACKS = ("experts", "heads", "biases", "down_biases")
 _LINE = 64

@@ -12,7 +12,7 @@ from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.contract import OP_ATTRIBUTE, Role
 from hloserve.hlo_tools.entry import read_signature
 from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
-from hloserve.hlo_tools.ops import Mark, Op
+from hloserve.hlo_tools.ops import Mark
 from hloserve.hlo_tools.passes.pipeline import Outcome
 from hloserve.hlo_tools.rows.analysis import Known, RowAnalysis, describe
 from hloserve.hlo_tools.rows.lanes import kind_of
@@ -98,7 +98,7 @@ def _has_pool(function: Operation) -> bool:
 
 def _is_sequential(known: Known | None) -> bool:
     """The reference of such an op walks the real tokens with code that knows no step shape."""
-    return known is not None and known[0] in (Op.RECURRENT, Op.GATED_DELTA)
+    return known is not None and known[0].has_state
 
 
 def _kernel(op: Operation) -> Known | None:

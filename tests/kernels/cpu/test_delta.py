@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from hloserve.hlo_tools.ops import Mark, Op
 from tests.kernels.delta_cases import MARK, SHAPES, SLOTS, TOKENS, Case, check_delta
 from tests.kernels.harness import Kernel, reference_of
 
@@ -41,3 +42,27 @@ def test_a_bad_batch_is_an_error(build, operand, index, value, message):
     operands[operand][index] = value
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         kernel_for(case, build)(*operands)
+
+
+class ConvolutionCase(Case):
+    """The values are the input, and there are more channels than one task takes."""
+
+    def __init__(self, taps):
+        super().__init__(3, 1, 1, 67)
+        self.pool = np.full((SLOTS, taps - 1, 201), np.nan, np.float32)
+        self.weights = np.float32(np.random.default_rng(1).normal(size=(taps + 1, 201)))
+
+    def operands(self, chunks, pool):
+        _, _, v, _, _, *rest = super().operands(chunks, pool)
+        return [v.reshape(TOKENS, -1), *rest, self.weights[1:], self.weights[0]]
+
+
+@pytest.mark.parametrize(("taps", "silu"), [(2, False), (4, True)])
+def test_a_convolution_matches_its_reference_in_any_batch(build, taps, silu):
+    case, mark = ConvolutionCase(taps), Mark(Op.CAUSAL_CONVOLUTION, attributes={"silu": silu})
+    kernel = Kernel(mark, case.operands(FIRST, case.pool), build)
+    actual = case.run(kernel, seed=1)
+    np.testing.assert_allclose(
+        actual, case.run(jax.jit(reference_of(mark)), 3), atol=1e-5, equal_nan=False
+    )
+    np.testing.assert_array_equal(actual, case.run(kernel, seed=2))

@@ -105,3 +105,8 @@ def test_family_and_form_match_transformers(tmp_path, form):
 @pytest.mark.parametrize("slip", [{"rope_theta": 40_000.0}, WINDOW | {"max_window_layers": 1}])
 def test_the_measure_catches_a_slightly_wrong_model(tmp_path, tiny_bundle, slip):
     assert mean_error(tiny_bundle, write_checkpoint(tmp_path, **slip), random_prompts()) > 0.04
+
+
+def test_real_gpt2_matches_transformers():
+    checkpoint = download_checkpoint("openai-community/gpt2")
+    assert mean_error(resolve_bundle(str(checkpoint)), checkpoint, random_prompts()) <= MAX_ERROR

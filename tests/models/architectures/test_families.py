@@ -6,10 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
+from hloserve.models import resolve
 from hloserve.models.architectures import architectures
 from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime import Engine, EngineOptions, Session
+from tests.checkpoints import write_json
 from tests.families import FAMILIES, config_of, reference_class, write_published
 from tests.runtime.engines import bits, prompt, request, wait_until_drained
 
@@ -94,3 +97,26 @@ def test_a_longer_max_model_len_takes_longropes_long_factors_and_other_saved_kv(
         assert short.config.max_model_len == 1024 and short.fingerprint != long.fingerprint
         with Engine(long) as engine:
             assert mean_error(engine.generate(requests), requests, checkpoint) <= MAX_ERROR
+
+
+@pytest.mark.slow
+def test_a_multimodal_checkpoint_says_that_images_are_off(tmp_path, caplog):
+    resolve._report_images.cache_clear()
+    with caplog.at_level("INFO"):
+        resolve_bundle(str(write_published(tmp_path, "gemma3")))
+    assert "Images and audio are off" in caplog.text
+
+
+def test_an_unknown_model_type_is_refused_before_any_export(tmp_path, caplog):
+    write_json(tmp_path / "config.json", {"model_type": "opt"})
+    with caplog.at_level("INFO"), pytest.raises(HloserveError, match=r"'opt'.* gemma4, .* phi3, "):
+        resolve_bundle(str(tmp_path))
+    assert "Exporting" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_fused_tensor_of_the_wrong_size_is_refused_by_name(tmp_path):
+    write_published(tmp_path, "phi3")
+    write_json(tmp_path / "config.json", config_of("phi3", num_key_value_heads=3))
+    with pytest.raises(HloserveError, match=r"qkv_proj.weight in .* does not fit its config"):
+        resolve_bundle(str(tmp_path))

@@ -32,13 +32,7 @@ def checkpoint(tiny_checkpoint, tmp_path):
     return shutil.copytree(tiny_checkpoint, tmp_path / "model")
 
 
-OTHER_FAMILIES_OPS = {
-    Op.LATENT_ATTENTION,
-    Op.HEAD_LINEAR,
-    Op.RECURRENT,
-    Op.ROUTED_EXPERTS,
-    Op.GATED_DELTA,
-}
+OTHER_FAMILIES_OPS = {Op.LATENT_ATTENTION, Op.HEAD_LINEAR, Op.ROUTED_EXPERTS}
 
 
 def exported(checkpoint, **options):
@@ -65,9 +59,9 @@ def test_program_carries_names_marks_and_context(tmp_path):
         main = ir.SymbolTable(module.operation)["main"]
         names = [attributes[NAME_ATTRIBUTE].value for attributes in main.arg_attrs]
         marked = [f.attributes for f in module.body.operations if OP_ATTRIBUTE in f.attributes]
-        assert {Mark.from_json(found[OP_ATTRIBUTE].value).op for found in marked} == set(
-            Op
-        ) - OTHER_FAMILIES_OPS
+        assert {Mark.from_json(found[OP_ATTRIBUTE].value).op for found in marked} == {
+            op for op in Op if not op.has_state
+        } - OTHER_FAMILIES_OPS
         assert all("no_inline" in found for found in marked)
         text = str(module)
     assert set(names[9:]) == set(load_file(bundle / "weights.safetensors"))
