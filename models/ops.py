@@ -5,7 +5,7 @@ float32. Hand a weight to an op as it is stored: one that was transposed or cast
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,6 @@ from hloserve.hlo_tools.ops import Mark, Op
 from hloserve.models.batch import Batch
 from hloserve.models.caches import WindowPool
 from hloserve.models.marks import call_marked, jit_marked
-
-Pool = TypeVar("Pool", Array, WindowPool)
 
 
 def embedding(table: Array, ids: Array, *, shard: Shard = Shard.NONE) -> Array:
@@ -74,7 +72,7 @@ def paged_attention(
     q: Array,
     k: Array,
     v: Array,
-    pool: Pool,
+    pool: Array | WindowPool,
     batch: Batch,
     *,
     scale: float | None = None,
@@ -82,7 +80,7 @@ def paged_attention(
     soft_cap: float = 0,
     sinks: Array | None = None,
     shard: Shard = Shard.NONE,
-) -> tuple[Array, Pool]:
+) -> tuple[Array, Any]:
     """Stores `k` and `v` `[T,KH,D]`, attends causally with `q[T,H,D]`, and returns the new pool.
 
     `scale` defaults to `D ** -0.5`. A query sees the last `window` positions, or with 0, all that
@@ -148,7 +146,7 @@ def recurrent(
         raise HloserveError("recurrent: each of its inputs must be an array [T, …]")
     state, *token = (jax.ShapeDtypeStruct(each.shape[1:], each.dtype) for each in (pool, *leaves))
     # What the step closes over becomes operands, so that the passes see where it comes from.
-    closed, result = jax.make_jaxpr(step, return_shape=True)(state, tree.unflatten(token))
+    closed, result = jax.make_jaxpr(step, return_shape=True)(state, jax.tree.unflatten(tree, token))
     match result:
         case (jax.ShapeDtypeStruct() as after, jax.ShapeDtypeStruct()) if (
             after.shape == state.shape and after.dtype == state.dtype == jnp.float32

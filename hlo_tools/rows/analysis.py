@@ -1,6 +1,7 @@
 """Finds, for each value of a program with static shapes, which tokens it can depend on."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -150,7 +151,7 @@ class RowAnalysis:
             if i >= len(forms) or (forms[i].has_rows and i not in roles)
         ]
         states = [self.states[value] for value in by_row]
-        others = [self.states[value] for value in op.operands if value not in operands]
+        others = [self.states[value] for value in Counter(op.operands) - Counter(operands)]
         result = _widest(op, states + others)
         if result is None and any(isinstance(state, Rows) for state in others):
             result = _whole(Reach.MIXED, op, PAIRS)

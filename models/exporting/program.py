@@ -82,7 +82,7 @@ def trace_program(
         "default_model_len": default_model_len,
         "window": window,
     }
-    outputs, _ = exported.out_tree.unflatten(exported.out_avals)
+    outputs, _ = jax.tree.unflatten(exported.out_tree, exported.out_avals)
     facts["outputs"] = " ".join(outputs) if isinstance(outputs, dict) else None
     with mlir.context():
         module = mlir.parse(exported.mlir_module())

@@ -59,5 +59,6 @@ class LayerNorm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Array) -> Array:
-        x = jax.nn.standardize(x, epsilon=self.epsilon, algorithm="stable")
+        x -= x.mean(axis=-1, keepdims=True)
+        x *= jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self.epsilon)
         return x * wide(self.weight) + wide(self.bias)

@@ -1,5 +1,7 @@
 """A multi-token prediction head: one more layer, which guesses the token after the next."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,7 +13,7 @@ from hloserve.models.layers.context import Context
 
 
 class PredictionHead(nnx.Module):
-    def __init__(self, config: DecoderConfig, layer: nnx.Module) -> None:
+    def __init__(self, config: DecoderConfig, layer: Any) -> None:
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = config.norm(), config.norm()
         self.fc = Linear(2 * config.hidden_size, config.hidden_size, Shard.COLUMN)
         self.layers = nnx.List([layer])

@@ -1,6 +1,6 @@
 """The settings of a decoder whose layers may see only the last positions."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from hloserve.common.errors import HloserveError
 from hloserve.models.layers.config import DecoderConfig
@@ -8,7 +8,7 @@ from hloserve.models.layers.fields import Size
 
 
 class WindowedConfig(DecoderConfig):
-    nullable = ("sliding_window",)
+    nullable: ClassVar[tuple[str, ...]] = ("sliding_window",)
 
     sliding_window: Size | None = 4096
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None

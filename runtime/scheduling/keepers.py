@@ -215,7 +215,8 @@ class StateKeeper(Keeper):
             if slots.is_passing and self.pool.num_holders(slots.checkpoint) == 1:
                 self.pool.forget(slots.checkpoint)
             self.pool.release([slots.checkpoint])
-        self.pool.cache.add(*sequence.block_hashes(boundary - 1, boundary, self.block_size), slot)
+        (block_hash,) = sequence.block_hashes(boundary - 1, boundary, self.block_size)
+        self.pool.cache.add(block_hash, slot)
         slots.checkpoint, slots.is_passing = slot, boundary not in self.stops(sequence)
 
 
