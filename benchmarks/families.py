@@ -108,7 +108,7 @@ def make_bundle(folder: Path, fields: dict) -> Path:
 
 
 def bytes_per_s(session: Session) -> float:
-    """Of the weights, KV and delta-rule states that the kernels read."""
+    """Of the weights, KV and states that the kernels read."""
     library, times_s = best_library(), []
     before = library.call("bytes_read")
     for position in range(DEPTH, DEPTH + STEPS):

@@ -62,16 +62,25 @@ def causal_convolution(x: Array, pool: Array, *rest: Array, silu: bool) -> tuple
 
 
 def gated_delta(
-    q: Array, k: Array, v: Array, decay: Array, rate: Array, pool: Array, *batch: Array
+    q: Array,
+    k: Array,
+    v: Array,
+    decay: Array,
+    rate: Array,
+    pool: Array,
+    *batch: Array,
+    corrects: bool = True,
 ) -> tuple[Array, Array]:
-    def unit(x: Array) -> Array:
-        x *= lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + NORM_EPSILON)
+    def by_head(x: Array) -> Array:
+        if corrects:
+            x *= lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + NORM_EPSILON)
         return jnp.repeat(x, v.shape[1] // len(x), axis=0)[:, :, None]
 
     def step(state: Array, *token: Array) -> tuple[Array, Array]:
         q, k, v, decay, rate = token
-        state, key = state * decay[:, None, None], unit(k)
-        state += key * (rate[:, None] * (v - (state * key).sum(axis=1)))[:, None, :]
-        return state, (state * unit(q)).sum(axis=1) * q.shape[-1] ** -0.5
+        state, key = state * decay[:, None, None], by_head(k)
+        error = v - (state * key).sum(axis=1) if corrects else v
+        state += key * (rate[:, None] * error)[:, None, :]
+        return state, (state * by_head(q)).sum(axis=1) * q.shape[-1] ** (-0.5 * corrects)
 
     return recurrent(pool, *batch, q, k, v, decay, rate, step=step)

@@ -196,17 +196,20 @@ def gated_delta(
     pool: Array,
     batch: Batch,
     *,
+    corrects: bool = True,
     shard: Shard = Shard.NONE,
 ) -> tuple[Array, Array]:
     """The gated delta rule, with a `State((H, K, V))`. `q` and `k` `[T,KH,K]` get unit length.
 
     Each token multiplies the state by `decay[T,H]`, moves what it holds for `k` towards `v[T,H,V]`
-    by the share `rate[T,H]`, and reads it with `q * K ** -0.5`.
+    by the share `rate[T,H]`, and reads it with `q * K ** -0.5`. Without `corrects`, it adds that
+    share of `v` whatever it holds, and takes `q` and `k` as they are. That is Mamba-2's rule.
     """
     if v.ndim == k.ndim == 3 and v.shape[1] % k.shape[1]:
         raise HloserveError(f"v has {v.shape[1]} heads; it needs a multiple of k's {k.shape[1]}")
     slots = _slots(batch, "gated_delta")
-    return call_marked(Op.GATED_DELTA, q, k, v, decay, rate, pool, *slots, shard=shard)
+    settings: dict[str, Any] = {} if corrects else {"corrects": False}
+    return call_marked(Op.GATED_DELTA, q, k, v, decay, rate, pool, *slots, shard=shard, **settings)
 
 
 def experts(

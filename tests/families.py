@@ -43,7 +43,13 @@ GEMMA4 = GEMMA | {
 GRANITE = BASE | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2}
 GRANITE |= {"residual_multiplier": 0.6, "logits_scaling": 1.5, "tie_word_embeddings": True}
 MAMBA = GRANITE | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 52}
-MAMBA |= {"mamba_n_heads": 6, "mamba_d_head": 24, "mamba_d_state": 20, "mamba_chunk_size": 64}
+MAMBA |= {
+    "mamba_expand": 4,
+    "mamba_n_heads": 9,
+    "mamba_d_head": 32,
+    "mamba_d_state": 20,
+    "mamba_chunk_size": 64,
+}
 DELTA = BASE | {"head_dim": 32, "linear_key_head_dim": 20, "linear_value_head_dim": 64}
 DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2}
 MROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
@@ -157,7 +163,7 @@ FAMILIES = {
     | {"full_attn_idxs": [1], "block_ff_dim": 160, "block_multiple_of": 20, "conv_bias": True},
     "lfm2_moe": LFM2 | MOE | {"layer_types": ["conv", FULL], "num_dense_layers": 1},
     "granitemoehybrid": MAMBA
-    | {"num_local_experts": 5, "num_experts_per_tok": 2, "mamba_n_groups": 2}
+    | {"num_local_experts": 5, "num_experts_per_tok": 2, "mamba_n_groups": 3}
     | {"position_embedding_type": "nope"},
     "deepseek_v3": LATENT
     | {"q_lora_rank": 28, "n_routed_experts": 12, "num_experts_per_tok": 3}

@@ -83,32 +83,24 @@ class Mamba(nnx.Module):
         self.groups, self.inner, self.epsilon = config.mamba_n_groups, inner, config.rms_norm_eps
         low, high = config.time_step_limit
         self.time_limits = low, None if isinstance(high, dict) else high
-        # With the channels last, the sum over the state's axis is one of whole vectors.
-        self.caches = (
-            self.conv1d.cache,
-            State((self.groups, config.mamba_d_state, inner // self.groups)),
-        )
+        self.heads, self.state_size = heads, config.mamba_d_state
+        self.caches = self.conv1d.cache, State((heads, self.state_size, inner // heads))
 
     def __call__(self, x: Array, context: Context) -> Array:
-        def by_group(x: Array) -> Array:
-            return x.reshape(x.shape[0], self.groups, -1)
-
-        def by_channel(heads: Array) -> Array:
-            return by_group(jnp.repeat(heads, self.inner // heads.shape[1], axis=1))
-
-        def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
-            decay, value, write, read = token
-            state = state * decay[:, None] + write[:, :, None] * value[:, None]
-            return state, jnp.einsum("gn,gnc->gc", read, state, precision="highest")
-
-        value, rest = jnp.split(
-            self.conv1d(self.mixed_proj(x), context, silu=True), [self.inner], axis=1
-        )
-        value, (write, read) = by_group(value), map(by_group, jnp.split(rest, 2, axis=1))
+        tokens, mixed = x.shape[0], self.conv1d(self.mixed_proj(x), context, silu=True)
+        ends = [self.inner, self.inner + self.groups * self.state_size]
+        value, write, read = jnp.split(mixed, ends, axis=1)
+        read, write = (each.reshape(tokens, self.groups, -1) for each in (read, write))
         time = jnp.clip(jax.nn.softplus(self.time_proj(x) + wide(self.dt_bias)), *self.time_limits)
-        decay = by_channel(jnp.exp(-jnp.exp(wide(self.A_log)) * time))
-        tokens = decay, value * by_channel(time), write, read
-        y = context.update(lambda pool, batch: ops.recurrent(step, pool, tokens, batch))
-        y = (y + value * by_channel(wide(self.D)[None])) * by_group(jax.nn.silu(self.gate_proj(x)))
-        y *= jax.lax.rsqrt((y * y).mean(axis=-1, keepdims=True) + self.epsilon)
-        return self.out_proj(y.reshape(x.shape[0], -1) * wide(self.norm))
+        operands = (
+            read,
+            write,
+            value.reshape(tokens, self.heads, -1),
+            jnp.exp(-jnp.exp(wide(self.A_log)) * time),
+            time,
+        )
+        y = context.update(ops.gated_delta, *operands, corrects=False).reshape(tokens, -1)
+        y += mixed[:, : self.inner] * jnp.repeat(wide(self.D), self.inner // self.heads)
+        y = ops.gated_activation(self.gate_proj(x), y).reshape(tokens, self.groups, -1)
+        y = ops.rms_norm(y, epsilon=self.epsilon).reshape(tokens, -1)
+        return self.out_proj(y * wide(self.norm))

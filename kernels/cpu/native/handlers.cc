@@ -238,6 +238,7 @@ void gated_delta(const Call& call) {
   static_cast<StateBatch&>(op) = StatesOf(call, 5, 4);
   auto dims = call.result(1).dims;
   op.heads = dims[1], op.key_dim = dims[2], op.value_dim = dims[3];
+  op.corrects = call.integer("corrects");
   op.key_heads = std::min(call.integer("key_heads"), op.heads + 1);
   op.q = HeadsAt(call, 0, "q_offset", op.key_heads * op.key_dim);
   op.k = HeadsAt(call, 1, "k_offset", op.key_heads * op.key_dim);

@@ -87,11 +87,11 @@ void RunStrip(const Delta& op, int64_t request, int64_t strip) {
       __builtin_prefetch(op.out + column + c, 1);
     }
     Token token = {q(t), k(t), k(t + 1), op.decay[at]};
-    float key_scale = InverseNorm(token.k, size), *next = place(op.writes[t]);
-    float query_scale = InverseNorm(token.q, size) / std::sqrt(float(size));
+    float key_scale = op.corrects ? InverseNorm(token.k, size) : 1, *next = place(op.writes[t]);
+    float query_scale = op.corrects ? InverseNorm(token.q, size) / std::sqrt(float(size)) : 1;
+    float recall_scale = op.corrects ? token.decay * key_scale : 0;
     for (int c = 0; c < kStrip; c += kLanes) {
-      Floats error =
-          Load(row(op.v, t) + strip * kStrip + c) - Load(recalled + c) * (token.decay * key_scale);
+      Floats error = Load(row(op.v, t) + strip * kStrip + c) - Load(recalled + c) * recall_scale;
       Store(error * (op.rate[at] * key_scale), change + c);
     }
     for (int c = 0; c < kStrip; c += kWide * kLanes) {

@@ -33,6 +33,7 @@ struct Delta : StateBatch {
   const float *decay, *rate;
   float* out;
   int64_t heads, key_heads, key_dim, value_dim;
+  bool corrects;  // else it only adds, and q and k keep their lengths
 };
 void Run(const Delta& op);
 

@@ -60,7 +60,7 @@ def _settings(op: Operation, mark: Mark, parts: list[Part]) -> dict[str, Any]:
             settings |= {name: matrix(stack) for name, stack in stacks.items() if stack}
             return settings | {"num_experts": count, "expert_width": width}
         case Op.GATED_DELTA:
-            return {"key_heads": mlir.type_of(op.operands[0]).shape[1]}
+            return settings | {"key_heads": mlir.type_of(op.operands[0]).shape[1]}
         case Op.RMS_NORM:
             offset = settings.pop("offset", 0) if parts else 1
             (weight,) = parts or [zeros(mlir.type_of(op.result).shape[-1])]

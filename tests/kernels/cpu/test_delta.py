@@ -66,3 +66,11 @@ def test_a_convolution_matches_its_reference_in_any_batch(build, taps, silu):
         actual, case.run(jax.jit(reference_of(mark)), 3), atol=1e-5, equal_nan=False
     )
     np.testing.assert_array_equal(actual, case.run(kernel, seed=2))
+
+
+def test_a_rule_that_only_adds_matches_its_reference(build):
+    case, mark = Case(*SHAPES[1]), Mark(Op.GATED_DELTA, attributes={"corrects": False})
+    actual = case.run(Kernel(mark, case.operands(FIRST, case.pool), build), seed=1)
+    np.testing.assert_allclose(
+        actual, case.run(jax.jit(reference_of(mark)), 2), atol=1e-4, equal_nan=False
+    )
