@@ -36,8 +36,9 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (float, 1e-6, 1e6),
     "logprobs": (int, 0, MAX_LOGPROBS),
     "prompt_logprobs": (int, 0, MAX_LOGPROBS),
+    "thinking_token_budget": (int, 0, math.inf),
 }
-_OPTIONAL = {*NEUTRAL, "max_tokens", "seed", "logprobs", "prompt_logprobs"}
+_OPTIONAL = {*NEUTRAL, "max_tokens", "seed", "logprobs", "prompt_logprobs", "thinking_token_budget"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +66,7 @@ class SamplingParams:
     stop: Sequence[str] = ()  # or one string
     bad_words: Sequence[str] = ()
     structured_outputs: Any = None
+    thinking_token_budget: int | None = None  # reasoning is closed after this many tokens
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
 

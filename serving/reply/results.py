@@ -36,6 +36,7 @@ class Choice:
     stop_reason: str | int | None = None  # the stop string or stop token; `None` for EOS
     timings: Timings | None = None
     kv_lease: dict[str, Any] | None = field(default=None, repr=False)
+    reasoning_tokens: int = 0  # how many of `token_ids` are reasoning or its tags; pieces add up
 
 
 @dataclass(frozen=True)
