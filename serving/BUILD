@@ -5,6 +5,7 @@ layer(
     order = [
         "server",
         "llm",
+        "tokenizer_view",
         "job_builder",
         "reply",
         "grammar",

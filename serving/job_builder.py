@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING
 from hloserve.common.errors import HloserveError, too_long
 from hloserve.runtime.requests.request import BadWordIds, Constraint, Request
 from hloserve.runtime.requests.sampling_params import SamplingParams
+from hloserve.serving.dialects.forms import Dialect
 from hloserve.serving.dialects.reasoning import Thinking
 from hloserve.serving.grammar.structured_outputs import StructuredOutputs
 from hloserve.serving.prompt.preparation import Preparation
-from hloserve.serving.prompt.prompts import Chat, Prompt
+from hloserve.serving.prompt.prompts import Chat, ChatPrompt, Prompt
 from hloserve.serving.prompt.text_model import TextModel
-from hloserve.serving.prompt.tools import ToolUse, plan_tool_use
+from hloserve.serving.reply.budget import ThinkingBudget
 from hloserve.serving.reply.reader import Job, ReplyText
 from hloserve.serving.text.stops import StopStrings
 
 if TYPE_CHECKING:  # Jinja and llguidance are imported by the first request that needs them
-    from hloserve.serving.grammar.compiler import GrammarCompiler
+    from hloserve.serving.grammar.compiler import GrammarCompiler, Matcher
     from hloserve.serving.prompt.chat_template import ChatTemplate
 
 
@@ -45,7 +46,8 @@ class JobBuilder:
         self._bad_word_ids = [w for w in model.generation.bad_word_ids if max(w) < vocab_size]
         self._biases = {i: b for i, b in model.generation.logit_bias.items() if i < vocab_size}
         self._template = functools.cache(self._compile_template)
-        self._grammars: GrammarCompiler | None = None
+        self._control_ids = functools.cache(self._find_control_ids)
+        self._grammars: dict[frozenset[int], GrammarCompiler] = {}  # by their control tokens
         self._grammars_lock = threading.Lock()
 
     def build(
@@ -60,11 +62,15 @@ class JobBuilder:
     ) -> Job:
         """Prompts that are built with one `preparation` share all that their `params` cost."""
         shared = preparation or Preparation()
-        token_ids, thinking, tools = self.encode(
-            prompt, self.max_model_len, add_special_tokens, shared
-        )
+        token_ids, reply = self.encode(prompt, self.max_model_len, add_special_tokens, shared)
+        if params.thinking_token_budget is not None and not isinstance(prompt, Chat):
+            raise HloserveError(
+                "thinking_token_budget needs messages, since a plain prompt's reply is not parsed; "
+                "leave it out, or use chat"
+            )
+        control_ids = self._control_ids(reply.dialect, reply.tools is not None)
         words, stop = params.bad_words, (*params.stop, *self.model.generation.stops)
-        make_constraint = self._constraint(params, tools, thinking, shared)
+        make_constraint = self._constraint(params, reply, control_ids, shared)
         if self._biases:
             # Keeping `params` keeps its id from being used again.
             _, params = shared.once(("biases", id(params)), lambda: (params, self._biased(params)))
@@ -77,12 +83,28 @@ class JobBuilder:
             bad_word_ids=shared.once(("bad_words", words), lambda: self._spellings(words, shared)),
             make_constraint=make_constraint,
         )
-        hidden_ids = self.model.control_ids if params.skip_special_tokens else ()
+        hidden_ids = control_ids if params.skip_special_tokens else ()
         stops = shared.once(("stop", stop), lambda: StopStrings(stop))
-        job = Job(request, self.model.tokenizer, hidden_ids, stops, thinking, tools)
-        if not stop:
-            return job
-        return replace(job, request=replace(request, make_stop_check=lambda _: ReplyText(job)))
+        job = Job(
+            request,
+            self.model.tokenizer,
+            hidden_ids,
+            stops,
+            reply.thinking,
+            reply.tools,
+            reply.dialect,
+        )
+        hooked = replace(
+            request,
+            make_stop_check=(lambda _: ReplyText(job)) if stop else None,
+            make_constraint=self._within_budget(job) or make_constraint,
+        )
+        return replace(job, request=hooked)
+
+    def render(self, chat: Chat, preparation: Preparation) -> ChatPrompt:
+        has_own = bool(chat.tools) and "tool_use" in self.model.templates
+        template = self._template("tool_use" if has_own else "default")
+        return template.render(chat, preparation.check_wanted)
 
     def room(self, prompt_length: int) -> int:
         """The most tokens that a reply can have."""
@@ -90,22 +112,17 @@ class JobBuilder:
 
     def encode(
         self, prompt: Prompt, limit: int, add_special_tokens: bool | None, preparation: Preparation
-    ) -> tuple[list[int], Thinking, ToolUse | None]:
+    ) -> tuple[list[int], ChatPrompt]:
         """A prompt's tokens, and what its reply may hold. Text far past `limit` is refused."""
         preparation.check_wanted()
-        thinking, tools = Thinking.OVER, None
+        reply = ChatPrompt("")
         if isinstance(prompt, Chat):
-            has_own = bool(prompt.tools) and "tool_use" in self.model.templates
-            template = self._template("tool_use" if has_own else "default")
-            tools = plan_tool_use(
-                prompt.tools, prompt.tool_choice, prompt.parallel_tool_calls, template.tool_style
-            )
-            rendered = template.render(prompt, preparation.check_wanted)
-            text, thinking = rendered.text, rendered.thinking
+            reply = self.render(prompt, preparation)
+            text = reply.text
         elif isinstance(prompt, str):
             text = prompt
         elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping):
-            return list(prompt), thinking, tools
+            return list(prompt), reply
         else:
             raise HloserveError(f"prompt is {reprlib.repr(prompt)}; give text, ids or a Chat")
         if not text:
@@ -116,7 +133,7 @@ class JobBuilder:
         if add_special_tokens is None:
             add_special_tokens = not isinstance(prompt, Chat)  # a template writes its own
         token_ids = self.model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        return token_ids, thinking, tools
+        return token_ids, reply
 
     def _compile_template(self, name: str) -> "ChatTemplate":
         from hloserve.serving.prompt.chat_template import ChatTemplate
@@ -160,26 +177,42 @@ class JobBuilder:
             spellings.append(tuple(self.model.tokenizer.encode_part(text)))
         return BadWordIds(spellings)
 
+    def _find_control_ids(self, dialect: Dialect, with_calls: bool) -> frozenset[int]:
+        return self.model.control_ids_outside(dialect.texts(with_calls))
+
+    def _within_budget(self, job: Job) -> Callable[[int], Constraint] | None:
+        budget, form = job.request.params.thinking_token_budget, job.dialect.thought
+        if budget is None or form is None or job.thinking is Thinking.OVER:
+            return None
+        closing_ids = self.model.tokenizer.encode_part(form.closing)
+        grammar = job.request.make_constraint
+        return lambda index: ThinkingBudget(
+            ReplyText(job), budget, closing_ids, grammar(index) if grammar else None
+        )
+
     def _constraint(
         self,
         params: SamplingParams,
-        tools: ToolUse | None,
-        thinking: Thinking,
+        reply: ChatPrompt,
+        control_ids: frozenset[int],
         preparation: Preparation,
     ) -> Callable[[int], Constraint] | None:
-        asked = params.structured_outputs
+        asked, tools = params.structured_outputs, reply.tools
         if asked is None and not (tools and tools.enforced):
             return None
-        from hloserve.serving.grammar.compiler import GrammarCompiler, reply_grammar
+        from hloserve.serving.grammar.compiler import GrammarCompiler
 
-        def write() -> tuple[str, object]:
-            structure = None if asked is None else StructuredOutputs.of(asked)
-            return reply_grammar(structure, tools, thinking), (asked, tools)  # keeps their ids
-
-        grammar, _ = preparation.once(("grammar", id(asked), id(tools), thinking), write)
         with self._grammars_lock:
-            self._grammars = self._grammars or GrammarCompiler(
-                self.model.tokenizer, self._vocab_size, self._eos_ids, self.model.control_ids
-            )
-        start = self._grammars.compile(grammar, preparation)
+            if control_ids not in self._grammars:
+                self._grammars[control_ids] = GrammarCompiler(
+                    self.model.tokenizer, self._vocab_size, self._eos_ids, control_ids
+                )
+
+        def compile_start() -> tuple["Matcher", object]:
+            structure = None if asked is None else StructuredOutputs.of(asked)
+            start = self._grammars[control_ids].compile_reply(structure, reply, preparation)
+            return start, (asked, tools)  # keeps their ids
+
+        key = "grammar", id(asked), id(tools), reply.thinking, reply.dialect
+        start, _ = preparation.once(key, compile_start)
         return lambda _: start.fork()

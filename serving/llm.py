@@ -28,6 +28,7 @@ from hloserve.serving.reply.results import Choice, Result
 from hloserve.serving.reply.stream import Observer, Stream
 from hloserve.serving.reply.wakeups import Wakeups
 from hloserve.serving.text.tokenizer import Tokenizer
+from hloserve.serving.tokenizer_view import TokenizerView
 
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -100,12 +101,18 @@ class LLM:
         cache_salt: str | None = None,
         priority: Priority = 0,
         progress: bool = True,
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
     ) -> list[Result]:
-        """One result a prompt, in order. A batch shows a progress bar on a terminal."""
+        """One result a prompt, in order. A batch shows a progress bar on a terminal.
+
+        The last two are vLLM's names for `params` and `progress`.
+        """
+        params = _either(params, sampling_params)
         jobs = self._build(_batch(prompts), params, cache_salt, priority, Preparation())
         with self.submit(jobs, whole=True) as stream:
             choices: Iterable[Choice] = stream
-            if progress and len(jobs) > 1 and sys.stderr.isatty():
+            if progress and use_tqdm and len(jobs) > 1 and sys.stderr.isatty():
                 choices = _with_progress(stream, sum(job.request.params.n for job in jobs))
             return stream.results(choices)
 
@@ -135,12 +142,15 @@ class LLM:
         cache_salt: str | None = None,
         priority: Priority = 0,
         progress: bool = True,
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
         **chat_options: Any,
     ) -> list[Result]:
         """`generate` for one conversation or a list of them, with the other fields of `Chat`."""
         is_batch = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
         conversations: Sequence[Any] = messages if is_batch else [messages]
         chats = [Chat(conversation, **chat_options) for conversation in conversations]
+        params, progress = _either(params, sampling_params), progress and use_tqdm
         return self.generate(
             chats, params, cache_salt=cache_salt, priority=priority, progress=progress
         )
@@ -171,6 +181,9 @@ class LLM:
         if preparation:  # its caller may leave before the stream reaches it
             preparation.on_abandon(stream.abort)
         return stream
+
+    def get_tokenizer(self) -> TokenizerView:
+        return TokenizerView(self.jobs)
 
     def close(self) -> None:
         """Aborts what is running, and frees the weights and the KV pool."""
@@ -205,6 +218,12 @@ class LLM:
                 error.args = (f"prompts[{index}]: {error}",) if len(batch) > 1 else error.args
                 raise
         return jobs
+
+
+def _either(params: Params, sampling_params: Params) -> Params:
+    if params is not None and sampling_params is not None:
+        raise HloserveError("params and sampling_params are two names for one thing; give one")
+    return sampling_params if params is None else params
 
 
 def _batch(prompts: Any) -> list[Prompt]:

@@ -1,175 +1,137 @@
-"""Finds tool calls in a reply, and streams their arguments."""
+"""Finds the calls in a reply's text."""
 
-import json
-import re
-import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from hloserve.serving.dialects.tool_style import ToolStyle
-from hloserve.serving.text.detokenizer import unfinished_start
+from hloserve.serving.dialects.calls import CallReader
+from hloserve.serving.dialects.cursor import Cursor, Reading, Unreadable
+from hloserve.serving.dialects.forms import Call, CallForm, Schema, first_tag, pieces
 
-_HEADER = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+_FENCE = "```"
+_FENCED = CallForm("{call}", is_tagged=False)
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A call, or a streamed piece of one: only the first piece has an `id` and a `name`."""
+    """A whole call. None is streamed in pieces, since its end may show that it is no call."""
 
     index: int
-    id: str | None
-    name: str | None
-    arguments: str  # JSON text
+    id: str
+    name: str
+    arguments: str  # a JSON object
 
 
-class _JsonDepth:
-    """Follows the nesting of JSON text, a character at a time."""
+class Markup(NamedTuple):
+    """Text that belongs to calls, and those that it completes."""
 
-    def __init__(self) -> None:
-        self.depth = 0
-        self.in_string = False
-        self._escaped = False
-
-    def push(self, char: str) -> None:
-        if self._escaped:
-            self._escaped = False
-        elif char == '"':
-            self.in_string = not self.in_string
-        elif self.in_string:
-            self._escaped = char == "\\"
-        else:
-            self.depth += (char in "{[") - (char in "}]")
+    text: str
+    calls: list[Call]
 
 
 class ToolParser:
-    """Gives the same result however the text is split. What is not a call stays text.
+    """Cuts text into plain runs and `Markup`, and drops `marks`. What cannot be read is plain."""
 
-    Each state is a method that takes text, and returns what it leaves for the next state.
-    """
+    def __init__(
+        self,
+        forms: tuple[CallForm, ...],
+        schemas: Mapping[str, Schema],
+        marks: tuple[str, ...] = (),
+        takes_fence: bool = False,
+    ) -> None:
+        self._anchored = [form for form in forms if form.is_anchored]
+        self._triggers = {form.trigger: form for form in forms if not form.is_anchored}
+        self._schemas, self._marks, self._takes_fence = schemas, marks, takes_fence
+        self._cursor = Cursor()
+        self._found: list[str | Markup] = []
+        self._has_calls = False
+        self._reading = self._read()
 
-    def __init__(self, style: ToolStyle, names: Collection[str], parallel: bool = True) -> None:
-        self._style, self._tagged = style, bool(style.opening)
-        self._names = names
-        self._parallel = parallel
-        self._state: Callable[[str], str] = self._in_text if self._tagged else self._before_object
-        self._held = ""  # text that is dropped if it turns out to belong to a call
-        self._object = ""
-        self._json = _JsonDepth()
-        self._num_calls = 0
-        self._text: list[str] = []
-        self._calls: list[ToolCall] = []
+    def push(self, text: str, final: bool = False, is_cut: bool = False) -> list[str | Markup]:
+        """Returns what `text` settles. `is_cut` says that the model was not done."""
+        self._cursor.feed(self._reading, text, final, is_cut)
+        found, self._found = self._found, []
+        return found
 
-    def push(self, text: str, final: bool = False) -> tuple[str, list[ToolCall]]:
-        """Returns the plain text and the pieces of calls that `text` settles."""
-        while text:
-            text = self._state(text)
-        if final and self._state not in (self._in_arguments, self._after_object):
-            rest = self._held + self._object
-            self._text.append(rest if rest.strip("; \t\r\n") or not self._num_calls else "")
-        result = "".join(self._text), self._calls
-        self._text, self._calls = [], []
-        return result
+    def _read(self) -> Reading[None]:
+        cursor = self._cursor
+        if self._anchored or self._takes_fence:
+            yield from cursor.spaces()
+            self._plain()
+            yield from self._attempt(self._start())
+        while tag := (yield from cursor.until((*self._triggers, *self._marks), self._plain)):
+            if tag in self._triggers:
+                yield from self._attempt(self._section(self._triggers[tag]))
+            else:
+                yield from cursor.take(tag)
+                cursor.passed()
 
-    def _in_text(self, text: str) -> str:
-        if not self._tagged:
-            self._text.append(text)
-            return ""
-        text = self._held + text
-        before, tag, rest = text.partition(self._style.opening)
-        settled = (
-            before if tag else text[: unfinished_start(text, [self._style.opening])]
-        ).rstrip()
-        self._text.append(settled)
-        self._held = before[len(settled) :] + tag
-        if tag:
-            self._state = self._before_object
-        return rest
-
-    def _before_object(self, text: str) -> str:
-        rest = text.lstrip("; \t\r\n" if self._num_calls else None)
-        self._held += text[: len(text) - len(rest)]
-        if rest.startswith("{"):
-            self._json, self._state = _JsonDepth(), self._in_object
-        elif rest:
-            self._give_up()
-        return rest
-
-    def _in_object(self, text: str) -> str:
-        """Streams once the name is known; a call in another order waits for its end."""
-        taken, rest, is_broken = self._scan(text, self._may_decide)
-        self._object += taken
-        if is_broken:
-            self._give_up()
-        elif self._json.depth == 0:
-            self._parse_object()
-        elif header := _HEADER.fullmatch(self._object):
-            self._start_call(header[1], "{", self._in_arguments)
-        return rest
-
-    def _may_decide(self, char: str) -> bool:
-        return self._json.depth == 0 or (char == "{" and self._json.depth == 2)
-
-    def _in_arguments(self, text: str) -> str:
-        taken, rest, is_broken = self._scan(text, lambda _: self._json.depth == 1)
-        self._emit(None, taken)
-        if is_broken or self._json.depth == 1:
-            self._state = self._after_object
-        return rest
-
-    def _scan(self, text: str, is_last: Callable[[str], bool]) -> tuple[str, str, bool]:
-        """Splits off JSON text, and says whether a tag cut it short: models leave objects open."""
-        for index, char in enumerate(text):
-            if char == "<" and not self._json.in_string:
-                return text[:index], text[index:], True
-            self._json.push(char)
-            if not self._json.in_string and is_last(char):
-                return text[: index + 1], text[index + 1 :], False
-        return text, "", False
-
-    def _after_object(self, text: str) -> str:
-        """Skips the rest of the call's object, and its closing tag."""
-        for index, char in enumerate(text):
-            if self._json.depth > 0 and (char != "<" or self._json.in_string):
-                self._json.push(char)
-                continue
-            self._json.depth = 0
-            if not self._tagged:
-                self._state = self._before_object
-                return text[index:]
-            self._held += char
-            tag = self._held.lstrip("} \t\r\n")
-            if tag == self._style.closing or not self._style.closing.startswith(tag):
-                self._held, self._state = "", self._in_text
-                return tag.removeprefix(self._style.closing) + text[index + 1 :]
-        return ""
-
-    def _parse_object(self) -> None:
+    def _attempt(self, reading: Reading[None]) -> Reading[None]:
+        """A call that was cut off stays text only if there is more to it, and no other to show."""
+        cursor = self._cursor
         try:
-            call = json.loads(self._object)
-            name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
-            text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-            f"{name}{text}".encode()  # an escape can spell half a character
-        except (ValueError, RecursionError):
-            name = None
-        is_call = self._tagged or (name and {"arguments", "parameters"} & call.keys())
-        if isinstance(name, str) and is_call:
-            self._start_call(name, text, self._after_object)
-        else:
-            self._give_up()
+            yield from reading
+        except Unreadable:
+            if cursor.is_cut:
+                yield from cursor.until((), len)
+                text = cursor.passed()
+                is_empty = text.strip() in self._triggers
+                self._found.append(Markup(text, []) if self._has_calls or is_empty else text)
+        self._plain()
 
-    def _start_call(self, name: str, arguments: str, state: Callable[[str], str]) -> None:
-        if not self._tagged and name not in self._names:  # an answer that happens to be JSON
-            self._give_up()
-            return
-        self._held, self._object, self._state = "", "", state
-        self._num_calls += 1
-        self._emit(name, arguments)
+    def _start(self) -> Reading[None]:
+        """What counts only at the start: a reply that is one code fence, and the anchored forms."""
+        cursor = self._cursor
+        if self._takes_fence and (yield from cursor.take(_FENCE)):
+            yield from cursor.span(r"\w")
+            yield from cursor.spaces()
+            if tag := (yield from cursor.peek(*self._triggers)):
+                yield from self._section(self._triggers[tag])
+                yield from cursor.expect(_FENCE)
+                return self._markup([])
+            calls = yield from CallReader(cursor, _FENCED, self._schemas).read()
+            yield from cursor.expect(_FENCE)
+            yield from cursor.spaces()
+            if len(calls) == 1 and (yield from cursor.at_end()) and not cursor.is_cut:
+                self._markup(calls)
+            return None
+        for form in self._anchored:
+            starts = (form.trigger,) if form.trigger else self._call_starts(form)
+            if (yield from cursor.peek(*starts)):
+                return (yield from self._section(form))
+        return None
 
-    def _emit(self, name: str | None, arguments: str) -> None:
-        if (name is not None or arguments) and (self._parallel or self._num_calls == 1):
-            call_id = None if name is None else f"call_{secrets.token_hex(12)}"
-            self._calls.append(ToolCall(self._num_calls - 1, call_id, name, arguments))
+    def _section(self, form: CallForm) -> Reading[None]:
+        cursor, reader = self._cursor, CallReader(self._cursor, form, self._schemas)
+        for tag in pieces(form.opening):
+            yield from cursor.expect(str(tag))
+        closing, may_close = first_tag(form.closing), form.is_tagged
+        while True:
+            yield from cursor.spaces()
+            if closing and may_close and (yield from cursor.peek(closing)):
+                yield from reader.close(pieces(form.closing))
+                return self._markup([])
+            self._markup((yield from reader.read()))
+            if not form.opening and first_tag(form.call):
+                return None  # the next call has a trigger of its own
+            yield from cursor.spaces()
+            if (yield from cursor.take(form.separator.strip())):
+                yield from cursor.spaces()
+                if form.is_tagged or (yield from cursor.at_end()):
+                    self._markup([])
+            if not (closing or (yield from cursor.peek(*self._call_starts(form)))):
+                return None
+            may_close = True
 
-    def _give_up(self) -> None:
-        self._text.append(self._held + self._object)
-        self._held, self._object, self._state = "", "", self._in_text
+    def _call_starts(self, form: CallForm) -> tuple[str, ...]:
+        if form.call.startswith("{name}"):
+            return tuple(self._schemas)
+        return (first_tag(form.call) or "{",)
+
+    def _plain(self, _: str = "") -> None:
+        if text := self._cursor.passed():
+            self._found.append(text)
+
+    def _markup(self, calls: list[Call]) -> None:
+        self._has_calls |= bool(calls)
+        self._found.append(Markup(self._cursor.passed(), calls))

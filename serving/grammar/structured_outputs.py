@@ -6,19 +6,21 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from hloserve.common.errors import HloserveError
+from hloserve.serving.prompt.tools import as_json_schema
 
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputs:
     """Set exactly one field. The names are vLLM's."""
 
-    json: Mapping[str, Any] | str | None = None  # a JSON schema
+    json: Mapping[str, Any] | str | type | None = None  # a JSON schema, or a pydantic class
     json_object: bool | None = None
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None  # Lark or GBNF
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "json", as_json_schema(self.json))
         names = [field.name for field in fields(self)]
         given = [name for name in names if getattr(self, name) not in (None, False)]
         if len(given) != 1:
@@ -34,9 +36,11 @@ class StructuredOutputs:
 
     @classmethod
     def of(cls, value: Any) -> "StructuredOutputs":
-        """Takes an instance, or a mapping of its fields."""
+        """Takes an instance, a mapping of its fields, or a pydantic class."""
         if isinstance(value, cls):
             return value
+        if isinstance(value, type):
+            return cls(json=value)
         if not isinstance(value, Mapping):
             raise HloserveError("structured_outputs must be an object, such as {'regex': '[a-z]+'}")
         given = {name: item for name, item in value.items() if item not in (None, False)}

@@ -1,49 +1,41 @@
 """Renders a model's chat template in a sandbox, and keeps the user's text from becoming control."""
 
-import datetime
-import json
 import secrets
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from hloserve.common.errors import HloserveError
 from hloserve.serving import limits
-from hloserve.serving.dialects.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
-from hloserve.serving.dialects.tool_style import ToolStyle
+from hloserve.serving.dialects.forms import CallForm
+from hloserve.serving.dialects.reasoning import Thinking
+from hloserve.serving.dialects.reply_parser import ToolUse
+from hloserve.serving.dialects.table import PLAIN_CALLS, TEXT_TAGS, THOUGHT_FORMS
+from hloserve.serving.prompt.evidence import find_conventions
+from hloserve.serving.prompt.history import Turn, as_plain_turns, telling_tools
+from hloserve.serving.prompt.jinja import compile_template
 from hloserve.serving.prompt.messages import normalize_messages
-from hloserve.serving.prompt.prompts import Chat
-from hloserve.serving.prompt.text_model import REPLY_TAGS
+from hloserve.serving.prompt.prompts import Chat, ChatPrompt
+from hloserve.serving.prompt.tools import Tool, plan_tool_use, with_json_schemas
 from hloserve.serving.text.tokenizer import Tokenizer
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
-@dataclass(frozen=True)
-class ChatPrompt:
-    text: str  # for `Tokenizer.encode` only: it may hold the tokenizer's breaker
-    thinking: Thinking
-
-
 class ChatTemplate:
-    """One template, with the conventions for tools and reasoning that its source shows."""
+    """One template, with the conventions for tools and reasoning that its output shows."""
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self._source = source
         self._tokenizer = tokenizer
-        self._template = _compile(source)
-        self.tool_style = ToolStyle.of_template(source)
+        self._template = compile_template(source)
+        self.conventions = find_conventions(lambda context: "".join(self._pieces(context)))
         controls = {
             token
             for token_id, token in tokenizer.added_tokens.items()
             if token_id in tokenizer.special_ids or (token in source and not token.isspace())
         }
-        self._controls = sorted(token for token in controls - REPLY_TAGS if len(token) > 1)
+        self._controls = sorted(token for token in controls - TEXT_TAGS if len(token) > 1)
         self._folded = set(map(tokenizer.fold, self._controls))
         self._control_starts = {token[:n] for token in self._folded for n in range(1, len(token))}
         self._first_chars = {token[0] for token in self._folded}
@@ -56,15 +48,19 @@ class ChatTemplate:
             own = ", ".join(_OWN_VARIABLES)
             raise HloserveError(f"chat_template_kwargs must be an object that sets none of {own}")
         messages = normalize_messages(chat.messages, "developer" in self._source)
+        tools = with_json_schemas(chat.tools)
         limits.check_values(
-            "messages, tools and chat_template_kwargs", [*messages, chat.tools, variables]
+            "messages, tools and chat_template_kwargs", [*messages, tools, variables]
         )
-        messages, tools, variables = self._as_text([messages, chat.tools, variables], check_wanted)
+        use = plan_tool_use(tools, chat.tool_choice, chat.parallel_tool_calls)
+        dialect = replace(self.conventions.dialect, calls=self._call_form(use))
+        messages, tools, variables = self._as_text([messages, tools, variables], check_wanted)
         end_mark = secrets.token_hex(16)
+        begun = messages[-1]["content"]
         if chat.continue_final_message:
             messages[-1]["content"] += end_mark + " "  # the space shows whether the template trims
-        context = {"documents": None, **self._tokenizer.named_tokens, **variables}
-        context |= {
+        messages, tools = self._with_tools(messages, tools, dialect.calls if use else None)
+        context = variables | {
             "messages": messages,
             "tools": tools or None,
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
@@ -73,22 +69,55 @@ class ChatTemplate:
         for piece in self._pieces(context):
             check_wanted()
             pieces.append(piece)
-        text = self._without_idle_breakers("".join(pieces))
+        text, form = self._without_idle_breakers("".join(pieces)), dialect.thought
         if not chat.continue_final_message:
-            return ChatPrompt(text, self._thinking_after(text))
+            # A variable that the samples did not set may have opened a thought.
+            opened = (f for f in THOUGHT_FORMS.values() if Thinking.after(text, f) is Thinking.OPEN)
+            form = form or next(opened, None)
+            return ChatPrompt(text, Thinking.after(text, form), replace(dialect, thought=form), use)
         text, found, rest = text.rpartition(end_mark)
         if not found:
             raise HloserveError("continue_final_message: the chat template drops the last message")
-        begun = messages[-1]["content"]
-        is_open = THINK_CLOSE in self._source and THINK_OPEN in begun and THINK_CLOSE not in begun
-        return ChatPrompt(
-            text if rest.startswith(" ") else text.rstrip(),
-            Thinking.OPEN if is_open else Thinking.OVER,
-        )
+        is_open = form and form.opening in begun and form.closing not in begun
+        thinking = Thinking.OPEN if is_open else Thinking.OVER
+        return ChatPrompt(text if rest.startswith(" ") else text.rstrip(), thinking, dialect, use)
+
+    def _call_form(self, use: ToolUse | None) -> CallForm | None:
+        form = self.conventions.dialect.calls
+        if not use:
+            return form
+        # The model would answer in a form that no row reads, unless a grammar stops it.
+        if not form and self.conventions.writes_calls and not use.required:
+            raise HloserveError(
+                "tools were given, but the model's chat template writes calls in a form that "
+                'hloserve cannot read; set tool_choice to "required", "none" or one function'
+            )
+        for name in use.schemas:
+            if form and not form.can_name(name):
+                raise HloserveError(
+                    f"the tool name {name!r:.80} cannot stand in this model's form of call; use "
+                    "only letters, digits, _ and -"
+                )
+        return form or PLAIN_CALLS
+
+    def _with_tools(
+        self, turns: list[Turn], tools: Sequence[Tool] | None, form: CallForm | None
+    ) -> tuple[list[Turn], Sequence[Tool] | None]:
+        """What the template is given. `form` is that of the calls that the reply may make."""
+        known = self.conventions
+        if form and not known.dialect.calls:
+            return telling_tools(as_plain_turns(turns), tools or (), form, known.has_system), None
+        if not known.writes_calls and any("tool_calls" in turn for turn in turns):
+            turns = as_plain_turns(turns)
+        if form and not known.shows_tools:
+            turns = telling_tools(turns, tools or (), form, known.has_system)
+        return known.needs.adapt(turns), known.needs.adapt_tools(tools)
 
     def _pieces(self, context: Mapping[str, Any]) -> Iterator[str]:
         try:
-            yield from self._template.generate(context)
+            yield from self._template.generate(
+                {"documents": None, **self._tokenizer.named_tokens, **context}
+            )
         except Exception as error:  # a template is foreign code, and may raise anything
             reason = str(error).replace(self._tokenizer.breaker, "")
             raise HloserveError(f"the chat template refused the messages: {reason:.300}") from None
@@ -101,14 +130,6 @@ class ChatTemplate:
         folded, fold = self._tokenizer.fold(plain), self._tokenizer.fold
         is_safe = all(folded.count(fold(token)) == text.count(token) for token in self._controls)
         return plain if is_safe else text
-
-    def _thinking_after(self, prompt: str) -> Thinking:
-        end = prompt.rstrip()
-        if end.endswith(THINK_OPEN):
-            return Thinking.OPEN
-        if end.endswith(THINK_CLOSE) or THINK_CLOSE not in self._source:
-            return Thinking.OVER
-        return Thinking.POSSIBLE
 
     def _as_text(self, value: Any, check_wanted: Callable[[], None]) -> Any:
         """A copy of JSON-like data in which no string spells a control token."""
@@ -136,44 +157,3 @@ class ChatTemplate:
             kept = text.rstrip()
             return kept + breaker + text[len(kept) :]
         return text
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks text for training, and changes no output."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise HloserveError(f"line {error.lineno} of the chat template: {error.message}") from None

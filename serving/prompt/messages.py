@@ -45,7 +45,7 @@ def _normalize(message: Message, where: str) -> dict[str, Any]:
         if text := message.get(name):
             result[name] = _text(text, f"{where}.{name}")
     if reasoning := next(filter(None, map(result.get, _REASONING_FIELDS)), None):
-        result |= {"reasoning_content": reasoning, "thinking": result.get("thinking", reasoning)}
+        result |= {name: result.get(name, reasoning) for name in _REASONING_FIELDS}
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple):
             raise HloserveError(f"{where}.tool_calls must be a list")
@@ -79,7 +79,7 @@ def _call(call: Any, where: str) -> dict[str, Any]:
         case _:
             raise HloserveError(f"{where}.function must have a name and arguments")
     if isinstance(arguments, str):
-        # A call cut short by max_tokens comes back in the history, and stays text.
+        # Other servers send calls that were cut short; in the history they stay text.
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
     function = {"name": name, "arguments": arguments}

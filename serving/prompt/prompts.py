@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from hloserve.serving.dialects.forms import Dialect
+from hloserve.serving.dialects.reasoning import Thinking
+from hloserve.serving.dialects.reply_parser import ToolUse
 from hloserve.serving.prompt.messages import Message
 from hloserve.serving.prompt.tools import Tool, ToolChoice
 
@@ -20,6 +23,16 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """A rendered conversation, and what its reply may hold."""
+
+    text: str  # for `Tokenizer.encode` only: it may hold the tokenizer's breaker
+    thinking: Thinking = Thinking.OVER
+    dialect: Dialect = Dialect()
+    tools: ToolUse | None = None
 
 
 Prompt = str | Sequence[int] | Chat

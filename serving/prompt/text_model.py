@@ -1,18 +1,15 @@
 """The text side of a bundle: its tokenizer, chat templates and generation defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hloserve.common.errors import HloserveError
 from hloserve.common.text_files import read_settings, read_text
-from hloserve.serving.dialects.reasoning import THINK_CLOSE, THINK_OPEN
-from hloserve.serving.dialects.tool_style import CALL_TAGS
+from hloserve.serving.dialects.table import TEXT_TAGS
 from hloserve.serving.prompt.generation_config import GenerationConfig
 from hloserve.serving.text.tokenizer import Tokenizer
-
-REPLY_TAGS = CALL_TAGS | {THINK_OPEN, THINK_CLOSE}
 
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "chat_template.tool_use.jinja"}
 
@@ -29,7 +26,7 @@ class TextModel:
     templates: Mapping[str, TemplateSource]  # "default" if the model can chat; some add "tool_use"
     generation: GenerationConfig
     eos_ids: tuple[int, ...]
-    control_ids: frozenset[int]  # the special tokens that the reply parsers need not see
+    control_ids: frozenset[int]  # the special tokens that are not text
 
     @classmethod
     def load(cls, folder: Path, chat_template: Path | None = None) -> "TextModel":
@@ -49,9 +46,14 @@ class TextModel:
             generation=generation,
             eos_ids=tuple(dict.fromkeys(eos_ids)),
             control_ids=frozenset(
-                i for i in tokenizer.special_ids if tokenizer.added_tokens[i] not in REPLY_TAGS
+                i for i in tokenizer.special_ids if tokenizer.added_tokens[i] not in TEXT_TAGS
             ),
         )
+
+    def control_ids_outside(self, texts: Iterable[str]) -> frozenset[int]:
+        """The control tokens that a parser of `texts` need not see."""
+        joined, tokens = "\0".join(texts), self.tokenizer.added_tokens
+        return frozenset(i for i in self.control_ids if tokens[i] not in joined)
 
 
 def _replacement(path: Path) -> dict[str, TemplateSource]:

@@ -1,12 +1,11 @@
 """Decides from `tools` and `tool_choice` which calls a reply may or must make."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from hloserve.common.errors import HloserveError
 from hloserve.serving import limits
-from hloserve.serving.dialects.tool_style import ToolStyle
+from hloserve.serving.dialects.reply_parser import ToolUse
 
 Tool = Mapping[str, Any]
 ToolChoice = str | Mapping[str, Any]
@@ -14,19 +13,32 @@ ToolChoice = str | Mapping[str, Any]
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-@dataclass(frozen=True)
-class ToolUse:
-    style: ToolStyle
-    schemas: Mapping[str, Mapping[str, Any]]  # of the arguments of each tool that may be called
-    required: bool
-    enforced: bool  # whether a grammar holds calls to their schemas
-    parallel: bool
+def as_json_schema(schema: Any) -> Any:
+    """A pydantic class gives its schema, and anything else is left as it is."""
+    if not (isinstance(schema, type) and hasattr(schema, "model_json_schema")):
+        return schema
+    try:
+        return schema.model_json_schema()
+    except (TypeError, RuntimeError) as error:  # pydantic's errors for what JSON cannot hold
+        raise HloserveError(f"{schema.__name__} has no JSON schema: {error!s:.200}") from None
+
+
+def with_json_schemas(tools: Any) -> Any:
+    """The tools, with any pydantic class among their `parameters` as its schema."""
+
+    def converted(tool: Any) -> Any:
+        match tool:
+            case {"function": {"parameters": type() as model} as function}:
+                return {**tool, "function": {**function, "parameters": as_json_schema(model)}}
+        return tool
+
+    return list(map(converted, tools)) if isinstance(tools, list | tuple) else tools
 
 
 def plan_tool_use(
-    tools: Sequence[Tool] | None, choice: ToolChoice | None, parallel: bool, style: ToolStyle | None
+    tools: Sequence[Tool] | None, choice: ToolChoice | None = None, parallel: bool = True
 ) -> ToolUse | None:
-    """`None` if the reply is plain text. `style` is the template's, if it has one."""
+    """`None` if the reply is plain text."""
     if tools and (not isinstance(tools, list | tuple) or len(tools) > limits.MAX_TOOLS):
         raise HloserveError(f"tools must be a list of at most {limits.MAX_TOOLS} tools")
     functions = {
@@ -55,16 +67,12 @@ def plan_tool_use(
         if required:
             raise HloserveError("tool_choice requires a call, but there are no tools")
         return None
-    if style is None and not required:
-        raise HloserveError(
-            "tools were given, but the model's chat template has no known form of tool call; "
-            'set tool_choice to "required", "none" or one function'
-        )
+    strict = frozenset(name for name in names if functions[name].get("strict"))
     return ToolUse(
-        style=style or ToolStyle.BARE,
         schemas={name: _arguments_schema(functions[name]) for name in names},
+        strict=strict,
         required=required,
-        enforced=required or narrowed or any(functions[name].get("strict") for name in names),
+        enforced=required or narrowed or bool(strict),
         parallel=parallel,
     )
 

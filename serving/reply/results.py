@@ -1,7 +1,7 @@
 """What a caller gets back."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from hloserve.runtime.requests.outputs import FinishReason, Timings
@@ -51,14 +51,3 @@ class Result(Choice):
         ordered = tuple(sorted(choices, key=lambda choice: choice.index))
         first = {name: getattr(ordered[0], name) for name in Choice.__dataclass_fields__}
         return cls(**first, prompt_token_ids=tuple(prompt_token_ids), choices=ordered)
-
-
-def merge_calls(pieces: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
-    """Joins the pieces of each call."""
-    calls: dict[int, list[ToolCall]] = {}
-    for piece in pieces:
-        calls.setdefault(piece.index, []).append(piece)
-    return tuple(
-        replace(parts[0], arguments="".join(part.arguments for part in parts))
-        for parts in calls.values()
-    )
