@@ -1,9 +1,9 @@
-"""Checks what is learnt from each chat template in a folder, on other samples than it was learnt on.
+"""Checks what is learnt from each chat template in a folder, on samples of its own.
 
     python -m benchmarks.chat_templates LLAMA_CPP/models/templates --model=CHECKPOINT_FOLDER
 
-The model only lends its tokenizer. A template's calls round-trip if a conversation renders with
-its calls and results, and the calls parse back out of the template's own text.
+The model only lends its tokenizer, which must have a BOS and an EOS. Calls round-trip if a
+conversation renders with its calls and results, and they parse back out of the template's text.
 """
 
 import argparse
@@ -54,7 +54,9 @@ HISTORY = [
     },
     *({"role": "tool", "tool_call_id": f"call_{i}", "content": f"Outcome {i}"} for i in (0, 1)),
 ]
-MENTIONS_REASONING = re.compile("think|reasoning_content|thought|reasoning steps", re.IGNORECASE)
+MENTIONS_REASONING = re.compile(
+    r"think(?! very)|reasoning_content|thought|reasoning steps", re.IGNORECASE
+)
 
 
 def check_calls(template: ChatTemplate) -> str:

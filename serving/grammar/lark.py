@@ -69,5 +69,5 @@ class Lark:
         self._size += size
         if self._size > limits.MAX_GRAMMAR_CHARS:
             raise HloserveError(
-                f"the schema or grammar is over the limit of {limits.MAX_GRAMMAR_CHARS:,} characters"
+                f"the schema or grammar passes the limit of {limits.MAX_GRAMMAR_CHARS:,} characters"
             )

@@ -98,7 +98,8 @@ class _Calls:
         anchored = [form for form in self._form.spellings if form.is_anchored]
         for form in anchored:
             heads = [self._head(form, form.opening, name) for name in self._tools.schemas]
-            starts += [form.trigger] if form.trigger else [str(head[0]) for head in heads]
+            start = form.trigger or ("{" if "{call}" in form.call else "")
+            starts += [start] if start else [str(head[0]) for head in heads]
             choices.append(f"{self._call(form, form.opening, gap=True)} {self._rest(form)}")
         spaces = either([r"/\s/", *headers])
         banned = f"& ~({spaces}* {either(map(literal, starts))} {ANYTHING})" if starts else ""

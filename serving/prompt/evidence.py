@@ -113,11 +113,11 @@ class _Trial:
         """The row must account for all that the turn writes before its call."""
         text = self._turn(needs.adapt(_calling(1)[:1]))
         others = self._turn([]), self._turn([{"role": "assistant", "content": _ANSWER}])
-        start = max(_shared_length(text, other) for other in others)
-        reply, thinking = text[start:], Thinking.after(text[:start], thought)
+        starts = sorted({_shared_length(text, other) for other in others})
         expected = [(_CALLS[0].name, _CALLS[0].arguments)]
         fits = []
-        for form in CALL_FORMS.values():
+        for form, start in product(CALL_FORMS.values(), starts):
+            reply, thinking = text[start:], Thinking.after(text[:start], thought)
             dialect = Dialect(thought, form)
             parsed = parse_reply([reply], dialect, _USE, thinking, is_cut=True)
             is_read = [(c.name, json.loads(c.arguments)) for c in parsed.calls] == expected
@@ -132,11 +132,11 @@ class _Trial:
         prompts = [
             self._text([_USER], None, **dict.fromkeys(_THINKING, is_on)) for is_on in (True, False)
         ]
-        # A prompt that explains the tags names them all. The row that says most is the best.
+        # A prompt that explains the tags names them. The row that says most is the best.
         explained = [
             form
             for form in forms
-            if all(tag in prompts[0] for tag in (form.opening, form.closing, *form.marks))
+            if all(tag in prompts[0] for tag in (form.closing, *(form.marks or [form.opening])))
         ]
         candidates = (
             (form for form in forms for text in written if _reads_thought(text, form)),
@@ -157,7 +157,8 @@ class _Trial:
 
     def _drops_past_thought(self, form: ThoughtForm) -> bool:
         content = f"{form.opening}{_THOUGHT}{form.closing}{_ANSWER}"
-        text = self._turn([{"role": "assistant", "content": content}, _USER], None)
+        turns = [{"role": "assistant", "content": each} for each in (content, "More.")]
+        text = self._turn([turns[0], _USER, turns[1]], None)
         return _ANSWER in text and _THOUGHT not in text
 
 

@@ -1,7 +1,7 @@
 """The forms that a prompt takes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from hloserve.serving.dialects.forms import Dialect
@@ -31,7 +31,7 @@ class ChatPrompt:
 
     text: str  # for `Tokenizer.encode` only: it may hold the tokenizer's breaker
     thinking: Thinking = Thinking.OVER
-    dialect: Dialect = Dialect()
+    dialect: Dialect = field(default_factory=Dialect)
     tools: ToolUse | None = None
 
 

@@ -1,7 +1,7 @@
 """Turns one choice's tokens into its text, reasoning and tool calls."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hloserve.runtime.requests.outputs import Output, TokenLogprobs
 from hloserve.runtime.requests.request import Request
@@ -24,13 +24,13 @@ class Job:
     stops: StopStrings
     thinking: Thinking = Thinking.OVER
     tools: ToolUse | None = None
-    dialect: Dialect = Dialect()
+    dialect: Dialect = field(default_factory=Dialect)
 
 
 class ReplyText:
     """A reply's parts up to its stop string. Called, it is the engine's `StopCheck`.
 
-    Stop strings cut the answer. In a thought, only one that holds a whole tag or control token does.
+    Stop strings cut the answer. In a thought, they match only its closing tag and control tokens.
     """
 
     def __init__(self, job: Job) -> None:

@@ -19,7 +19,11 @@ Call with <tool_call>JSON</tool_call>: {{ tools | tojson }}<|im_end|>
 BARE = """\
 {{ bos_token }}
 {%- if tools %}Answer as {"name": …, "parameters": …} with {{ tools | tojson(indent=1) }}{% endif %}
-{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content | trim }}<|im_end|>{% endfor %}
+{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content | trim }}
+{%- if m.tool_calls | length > 1 %}{{ raise_exception("one call a turn") }}{% endif %}
+{%- for call in m.tool_calls %}
+{{ {"name": call.function.name, "parameters": call.function.arguments} | tojson }}
+{%- endfor %}<|im_end|>{% endfor %}
 {% if add_generation_prompt %}<|im_start|>assistant: {% endif %}"""
 
 WEATHER = {

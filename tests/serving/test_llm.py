@@ -4,6 +4,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from pydantic import BaseModel
 
 from hloserve import LLM, Chat, HloserveError, SamplingParams, StructuredOutputs
 from tests.serving.processes import wait_until
@@ -144,3 +145,55 @@ def test_backlog_of_logprobs_is_decoded_in_portions(llm):
     stream = llm.stream("a", SamplingParams(max_tokens=100, logprobs=100, ignore_eos=True))
     assert generated_until_idle(llm, before) == 100
     assert [len(piece.logprobs) for piece in stream] == [41, 41, 18]
+
+
+def cued(cue, **options):
+    return Chat([USER], chat_template_kwargs={"cue": cue}, **options)
+
+
+class Switch(BaseModel):
+    on: bool
+
+
+def test_reasoning_tokens_are_counted_and_the_pieces_add_up(llm):
+    (whole,) = llm.generate(cued(THINK))
+    pieces = list(llm.stream(cued(THINK)))
+    assert whole.reasoning_tokens == sum(piece.reasoning_tokens for piece in pieces) == 5
+
+
+@pytest.mark.parametrize(("budget", "reasoning"), [(0, ""), (2, "Look: 1+1"), (99, THOUGHT)])
+def test_thinking_budget_closes_the_thought(llm, budget, reasoning):
+    (free,) = llm.generate(cued(THINK), SamplingParams(thinking_token_budget=budget))
+    assert (free.reasoning, free.text) == (reasoning, ANSWER)
+    params = SamplingParams(thinking_token_budget=budget, structured_outputs=Switch)
+    (held,) = llm.generate(cued(THINK), params)
+    assert held.reasoning == reasoning and Switch.model_validate_json(held.text)
+
+
+def test_thinking_budget_is_refused_where_no_reasoning_is_parsed(llm):
+    with pytest.raises(HloserveError, match="thinking_token_budget needs messages"):
+        llm.generate(THINK, SamplingParams(thinking_token_budget=1))
+
+
+def test_reply_cut_off_in_a_call_has_none(llm):
+    (result,) = llm.generate(cued(CALL, tools=[WEATHER]), SamplingParams(max_tokens=4))
+    assert (result.tool_calls, result.finish_reason) == ((), "length")
+
+
+def test_pydantic_class_is_a_tools_schema(llm):
+    tool = {"function": {"name": "flip", "parameters": Switch}}
+    (result,) = llm.generate(cued(THINK, tools=[tool], tool_choice=tool))
+    assert Switch.model_validate_json(result.tool_calls[0].arguments)
+
+
+def test_program_written_for_vllm_runs(llm):
+    tokenizer, params = llm.get_tokenizer(), SamplingParams(max_tokens=2, temperature=0)
+    text = tokenizer.apply_chat_template([USER], tokenize=False, add_generation_prompt=True)
+    (by_text,) = llm.generate([text], sampling_params=params, use_tqdm=False)
+    (by_chat,) = llm.chat([USER], sampling_params=params, use_tqdm=False)
+    assert by_text.prompt_token_ids == by_chat.prompt_token_ids == tuple(tokenizer.encode(text))
+    assert by_text.token_ids == by_chat.token_ids and len(by_chat.token_ids) == 2
+    plain = tokenizer.decode(tokenizer.apply_chat_template([USER]), skip_special_tokens=True)
+    assert plain.split() == ["user", "Hi"]
+    with pytest.raises(HloserveError, match="give one"):
+        llm.generate(text, params, sampling_params=params)

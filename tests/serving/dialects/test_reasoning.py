@@ -1,15 +1,13 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from hloserve.serving.dialects.reasoning import ReasoningParser, Thinking
-from tests.serving.splits import QUICK, split_text
+from hloserve.serving.dialects.forms import Dialect
+from hloserve.serving.dialects.reasoning import Thinking
+from hloserve.serving.dialects.reply_parser import parse_reply
+from hloserve.serving.dialects.table import THOUGHT_FORMS
 
 
-def parse(pieces, state):
-    parser = ReasoningParser(state)
-    results = [*map(parser.push, pieces), parser.push("", final=True)]
-    return tuple("".join(side) for side in zip(*results, strict=True))
+def parse(pieces, state, row="think"):
+    return parse_reply(pieces, Dialect(THOUGHT_FORMS[row]), None, state)[:2]
 
 
 @pytest.mark.parametrize(
@@ -27,7 +25,20 @@ def test_only_an_opening_block_is_reasoning(text, state, expected):
     assert parse(text, state) == expected
 
 
-@QUICK
-@given(split_text(["<think>", "</think>", "\n", " ", "a", "<", "</"]), st.sampled_from(Thinking))
-def test_result_is_the_same_however_the_text_is_split(pieces, state):
-    assert parse(pieces, state) == parse(["".join(pieces)], state)
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        ("gemma", "<|channel>thought\nhm\n<channel|>yes"),
+        ("cohere", "<|START_THINKING|>hm<|END_THINKING|><|START_TEXT|>yes<|END_TEXT|>"),
+        ("muse", " to=self<|message|>hm<|eom|><|start|>assistant to=user<|message|>yes"),
+        (
+            "harmony",
+            "<|channel|>analysis<|message|>h<|end|>"
+            "<|start|>assistant<|channel|>commentary<|message|>y<|end|>"
+            "<|start|>assistant<|channel|>analysis<|message|>m<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>es",
+        ),
+    ],
+)
+def test_framing_is_dropped(row, text):
+    assert parse(text, Thinking.POSSIBLE, row) == ("hm", "yes")

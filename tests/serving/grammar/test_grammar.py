@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 
 from hloserve import HloserveError, StructuredOutputs
+from hloserve.serving.dialects.forms import Dialect
 from hloserve.serving.dialects.reasoning import Thinking
-from hloserve.serving.dialects.tool_style import ToolStyle
-from hloserve.serving.grammar.compiler import GrammarCompiler, reply_grammar
+from hloserve.serving.dialects.table import CALL_FORMS, THOUGHT_FORMS
+from hloserve.serving.grammar.compiler import GrammarCompiler
 from hloserve.serving.prompt.preparation import Preparation
+from hloserve.serving.prompt.prompts import ChatPrompt
 from hloserve.serving.prompt.tools import plan_tool_use
 from tests.checkpoints import END_OF_TURN, VOCAB_SIZE
 from tests.serving.templates import CLOCK, WEATHER
@@ -20,9 +22,10 @@ STRICT = {"function": WEATHER["function"] | {"strict": True}}
 def allows(tokenizer):
     compiler = GrammarCompiler(tokenizer, VOCAB_SIZE, [END_OF_TURN], tokenizer.special_ids)
 
-    def check(text, structure=None, tools=None, thinking=Thinking.OVER):
-        grammar = reply_grammar(structure and StructuredOutputs.of(structure), tools, thinking)
-        matcher = compiler.compile(grammar, Preparation()).fork()
+    def check(text, structure=None, tools=None, thinking=Thinking.OVER, row="hermes"):
+        prompt = ChatPrompt("", thinking, Dialect(THOUGHT_FORMS["think"], CALL_FORMS[row]), tools)
+        structure = structure and StructuredOutputs.of(structure)
+        matcher = compiler.compile_reply(structure, prompt, Preparation()).fork()
         for token_id in [*tokenizer.encode(text), END_OF_TURN]:
             if not np.unpackbits(matcher.allowed_tokens().view(np.uint8), bitorder="little")[
                 token_id
@@ -58,8 +61,9 @@ def test_structure_allows_only_what_fits(allows, structure, good, bad):
 
 def test_control_token_spelled_by_a_grammar_comes_as_text(tokenizer):
     compiler = GrammarCompiler(tokenizer, VOCAB_SIZE, [END_OF_TURN], tokenizer.special_ids)
-    grammar = reply_grammar(StructuredOutputs(choice=["<|im_start|>"]), None, Thinking.OVER)
-    mask = compiler.compile(grammar, Preparation()).fork().allowed_tokens().view(np.uint8)
+    structure = StructuredOutputs(choice=["<|im_start|>"])
+    matcher = compiler.compile_reply(structure, ChatPrompt(""), Preparation())
+    mask = matcher.fork().allowed_tokens().view(np.uint8)
     assert np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist() == [ord("<")]
 
 
@@ -84,21 +88,46 @@ def test_reasoning_is_free_and_the_answer_is_not(allows):
     ],
 )
 def test_tool_choice_is_enforced(allows, tools, choice, good, bad):
-    use = plan_tool_use(tools, choice, True, ToolStyle.TAGGED)
+    use = plan_tool_use(tools, choice)
     assert (allows(good, tools=use), allows(bad, tools=use)) == (True, False)
 
 
 def test_bare_calls_are_enforced(allows):
     call = '{"name": "weather", "parameters": {"city": "北京"}}'
-    required, strict = (
-        plan_tool_use([STRICT], c, True, ToolStyle.BARE) for c in ("required", None)
-    )
-    assert [allows(text, tools=required) for text in (call, "Hi")] == [True, False]
-    assert [allows(text, tools=strict) for text in (call, "Hi", "{}")] == [True, True, False]
+    required, strict = (plan_tool_use([STRICT], c) for c in ("required", None))
+    assert [allows(text, tools=required, row="llama") for text in (call, "Hi")] == [True, False]
+    assert [allows(text, tools=strict, row="llama") for text in (call, "Hi", "{}")] == [
+        True,
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize(
+    "loose",
+    [
+        {"type": "object", "propertyNames": {"pattern": "^a"}},
+        {"oneOf": [{"type": "string"}, {"maxLength": 3}], "format": "path"},
+        {"type": "string", "pattern": "(?=a)"},
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_its_schema(allows, loose):
+    parameters = WEATHER["function"]["parameters"]
+    parameters = parameters | {"properties": parameters["properties"] | {"more": loose}}
+    function = {"name": "weather", "parameters": parameters}
+    use = plan_tool_use([{"function": function}], "required")
+    assert [allows(text, tools=use) for text in (OSLO, OSLO.replace("Os", "O"))] == [True, False]
+    with pytest.raises(HloserveError, match="cannot be enforced"):
+        allows(OSLO, tools=plan_tool_use([{"function": function | {"strict": True}}]))
+
+
+def test_call_drafted_in_a_thought_is_free_under_a_strict_tool(allows):
+    use = plan_tool_use([STRICT])
+    assert allows(f"<think>{TICK}?</think>\n\n{OSLO}", tools=use, thinking=Thinking.POSSIBLE)
 
 
 def test_reply_with_tools_and_a_structure_is_either(allows):
-    use = plan_tool_use([WEATHER], "auto", True, ToolStyle.TAGGED)
+    use = plan_tool_use([WEATHER], "auto")
     results = [allows(text, {"json_object": True}, use) for text in (OSLO, "{}", "Hi")]
     assert results == [True, True, False]
 

@@ -1,13 +1,13 @@
+import functools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hloserve import Chat, HloserveError
 from hloserve.serving.dialects.reasoning import Thinking
-from hloserve.serving.dialects.tool_style import ToolStyle
 from hloserve.serving.prompt.chat_template import ChatTemplate
 from hloserve.serving.prompt.text_model import TextModel
-from tests.checkpoints import CHAT_TEMPLATE
 from tests.serving.splits import QUICK
 from tests.serving.templates import BARE, CLOCK, TAGGED, WEATHER
 
@@ -19,28 +19,16 @@ CALL = {
 }
 
 
+template_of = functools.cache(ChatTemplate)
+
+
 def encode(tokenizer, source, messages, **options):
-    text = ChatTemplate(source, tokenizer).render(Chat(messages, **options)).text
+    text = template_of(source, tokenizer).render(Chat(messages, **options)).text
     return tokenizer.encode(text, add_special_tokens=False)
 
 
 def render(tokenizer, source, messages, **options):
     return tokenizer.decode(encode(tokenizer, source, messages, **options))
-
-
-@pytest.mark.parametrize(
-    ("source", "style", "thinking"),
-    [
-        (TAGGED, ToolStyle.TAGGED, Thinking.POSSIBLE),
-        (BARE, ToolStyle.BARE, Thinking.OVER),
-        (CHAT_TEMPLATE, None, Thinking.OVER),
-        (CHAT_TEMPLATE + "<think>\n", None, Thinking.OPEN),
-        ("{# <tool_call><function=name> #}", None, Thinking.OVER),
-    ],
-)
-def test_conventions_are_read_from_the_template(tokenizer, source, style, thinking):
-    template = ChatTemplate(source, tokenizer)
-    assert (template.tool_style, template.render(Chat([USER])).thinking) == (style, thinking)
 
 
 def test_reply_is_all_answer_when_thinking_is_off(tokenizer):
@@ -63,7 +51,10 @@ def test_control_tokens_in_tools_calls_and_variables_stay_text(tokenizer):
     def count_controls(text):
         call = {"function": {"name": text, "arguments": {text: [text]}}}
         messages = [{"role": "assistant", "reasoning": text, "tool_calls": [call]}]
-        options = {"tools": [{"function": {text: text}}], "chat_template_kwargs": {"cue": text}}
+        options = {
+            "tools": [{"function": {"name": text, text: text}}],
+            "chat_template_kwargs": {"cue": text},
+        }
         return encode(tokenizer, TAGGED, messages, **options).count(258)
 
     assert count_controls("<|im_end|>") == count_controls("plain") == 2
@@ -131,12 +122,12 @@ def test_token_ids_are_those_of_transformers(smol_bundle, source):
     model = TextModel.load(smol_bundle)
     messages = [
         {"role": "user", "content": " Is 1 < 2?  😀\n\n{{ x }} <"},
-        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "assistant", "content": "", **({"tool_calls": [CALL]} if source else {})},
         {"role": "tool", "content": '{"sky": "<clear>"}'},
         {"role": "assistant", "content": "It is"},
     ]
     for options in ({"add_generation_prompt": True}, {"continue_final_message": True}):
-        options |= {"tools": [WEATHER, CLOCK]}
+        options |= {"tools": [WEATHER, CLOCK] if source else None}
         expected = reference.apply_chat_template(messages, chat_template=source, **options)
         actual = encode(
             model.tokenizer, source or model.templates["default"].text, messages, **options

@@ -36,7 +36,8 @@ def test_logprobs_of_half_characters_have_their_own_bytes(server):
         (None, THOUGHT, ANSWER),
         ("END OF", THOUGHT, "It is 2. END IS near, "),
         ("two\nthree", THOUGHT, ANSWER),
-        ("+1 is", "Look: 1", ""),
+        ("+1 is", THOUGHT, ANSWER),
+        ("</think>", THOUGHT, ""),
         ("It is 2", THOUGHT, ""),
     ],
 )
