@@ -29,7 +29,7 @@ def seconds(row: str, size: int) -> float:
 
 def main() -> None:
     for row in ROWS:
-        small, large = min(seconds(row, 100_000) for _ in range(2)), seconds(row, 1_000_000)
+        small, large = sum(seconds(row, 100_000) for _ in range(5)) / 5, seconds(row, 1_000_000)
         print(f"{row:14}{small:6.2f} s{large:6.2f} s  x{large / small:.1f}")
 
 

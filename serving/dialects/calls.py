@@ -77,7 +77,7 @@ class CallReader:
         return found
 
     def _parameters(self, syntax: Parameters, name: str, tail: list[str]) -> Reading[Any]:
-        schema, arguments = self._schemas.get(name, {}), {}
+        schema, arguments = self._schemas.get(name, {}), dict[str, Any]()
         while True:
             yield from self._cursor.spaces()
             if (yield from self._cursor.peek(tail[0])):

@@ -235,8 +235,12 @@ class Dialect:
     thought: ThoughtForm | None = None
     calls: CallForm | None = None
 
+    @property
+    def _forms(self) -> list[ThoughtForm | CallForm]:
+        return [form for form in (self.thought, self.calls) if form]
+
     def marks(self, names: Collection[str]) -> tuple[str, ...]:
-        marks = (mark for form in filter(None, (self.thought, self.calls)) for mark in form.marks)
+        marks = (mark for form in self._forms for mark in form.marks)
         return tuple(
             mark.replace("{name}", name)
             for mark in marks
@@ -245,8 +249,7 @@ class Dialect:
 
     def headers(self, names: Collection[str]) -> tuple[str, ...]:
         """All that may stand before the answer."""
-        forms = filter(None, (self.thought, self.calls))
-        return (*self.marks(names), *(header for form in forms for header in form.headers))
+        return (*self.marks(names), *(header for form in self._forms for header in form.headers))
 
     def texts(self, with_calls: bool) -> Iterator[str]:
         """The rows' text. A special token that is part of it must reach the parser."""

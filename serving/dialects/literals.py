@@ -21,7 +21,7 @@ def read_literal(cursor: Cursor, syntax: Literals, may_stay_open: bool = False) 
 
     With `may_stay_open`, a tag may stand in for the last brace, which models forget.
     """
-    quotes = ('"', "'") if syntax.is_python else ('"',)
+    quotes: tuple[str, ...] = ('"', "'") if syntax.is_python else ('"',)
     quotes = (syntax.quote, *quotes) if syntax.quote else quotes
     word_chars = r"[^{}\[\],:<\n]" if syntax.quote else r"[\w.+-]"
     assigns = (":", syntax.assign.strip())

@@ -126,7 +126,7 @@ def parse_reply(
     """Runs both parsers over text that has no stop strings to heed."""
     splitter = ReasoningParser(dialect, thinking, tools.schemas if tools else ())
     parser = ReplyParser(dialect, tools)
-    steps = [parser.push(splitter.push(piece)) for piece in pieces]
+    steps = [step for piece in pieces if any(step := parser.push(splitter.push(piece)))]
     steps.append(parser.push(splitter.push("", final=True), True, is_cut))
     reasoning, text, calls = zip(*steps, strict=True)
     return Parsed("".join(reasoning), "".join(text), tuple(c for group in calls for c in group))

@@ -1,6 +1,5 @@
 """What a tool's schema says about values that are written without their type."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,8 +13,9 @@ def referent(reference: Any, root: Schema) -> Schema | None:
     """What a `$ref` within the schema points to."""
     if not isinstance(reference, str) or reference.split("/")[0] != "#":
         return None
-    keys = (key.replace("~1", "/").replace("~0", "~") for key in reference.split("/")[1:])
-    found: Any = functools.reduce(lambda node, key: as_schema(node).get(key), keys, root)
+    found: Any = root
+    for key in reference.split("/")[1:]:
+        found = as_schema(found).get(key.replace("~1", "/").replace("~0", "~"))
     return found if isinstance(found, Mapping) else None
 
 
@@ -33,9 +33,10 @@ def argument_types(root: Schema, key: str) -> set[str]:
     listed = [as_schema(each.get("properties")).get(key) for each in objects]
     types = set()
     for each in _branches(listed if any(listed) else [root.get("additionalProperties")], root):
-        types |= {kind for kind in as_list(each.get("type")) or [each.get("type")] if _is_str(kind)}
+        kinds = as_list(each.get("type")) or [each.get("type")]
+        types |= {kind for kind in kinds if isinstance(kind, str)}
         values = [each["const"]] if "const" in each else as_list(each.get("enum"))
-        types |= {"string" if _is_str(value) else "other" for value in values}
+        types |= {"string" if isinstance(value, str) else "other" for value in values}
     return {"number" if kind == "integer" else kind for kind in types}
 
 
@@ -50,10 +51,6 @@ def typed(text: str, types: set[str]) -> Any:
     if isinstance(value, str) and (not types or "string" in types):
         return text
     return text if "string" in types and not {json_type(value), "other"} & types else value
-
-
-def _is_str(value: Any) -> bool:
-    return isinstance(value, str)
 
 
 def _branches(schemas: list[Any], root: Schema) -> list[Schema]:

@@ -3,6 +3,7 @@
 llguidance compiles whatever is written as JSON. Only the rest is spelled out here.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -33,6 +34,7 @@ _UNSPELLED = {
 }
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", *_DEFINITIONS}
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
+_FOREIGN_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _KEY_HOLE = "\0"
 _MAX_DEPTH = 16  # of references and unions that lead to one value
 
@@ -50,6 +52,13 @@ class ArgumentRules:
         """`tail` is the tag that follows the arguments."""
         if syntax == JSON:
             return self._lark.json(self._root, self._is_strict)
+        try:
+            self._root = json.loads(to_json(self._root))
+            return self._spelled_out(syntax, tail)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise HloserveError(f"the schema of the tool {self._name!r:.80}: {error}") from None
+
+    def _spelled_out(self, syntax: Literals | Parameters, tail: str) -> str:
         root = referent(self._root.get("$ref"), self._root) or self._root
         self._leave_out(root, _COMBINING)
         if isinstance(syntax, Parameters):
@@ -140,12 +149,15 @@ class ArgumentRules:
         return f"({' & '.join(terms)})"
 
     def _json(self, schema: Schema) -> str:
-        is_referring = '"$ref"' in to_json(schema)
+        is_referring = '"$ref"' in (text := to_json(schema))
+        if _FOREIGN_REFERENCE.search(text):  # this part is compiled with only the definitions
+            raise HloserveError("a $ref must point into $defs in this model's form of call")
         shared = {k: self._root[k] for k in _DEFINITIONS if is_referring and k in self._root}
         return self._lark.json({**schema, **shared}, self._is_strict)
 
     def _branches(self, schema: Schema, depth: int = 0) -> Iterator[tuple[str, Schema]]:
         """The schema's alternatives, each of one type. A listed value becomes a `const`."""
+        self._lark.grow(16)  # unions of references can fan out without end
         kinds = as_list(schema.get("type")) or [schema.get("type")]
         key = next((key for key in ("$ref", "anyOf", "oneOf", "allOf") if key in schema), "")
         parts = [referent(schema[key], self._root)] if key == "$ref" else as_list(schema.get(key))
@@ -155,6 +167,7 @@ class ArgumentRules:
             for part in parts[:1] if key == "allOf" else parts:
                 yield from self._branches(as_schema(part), depth + 1)
         elif values := [schema["const"]] if "const" in schema else as_list(schema.get("enum")):
+            self._lark.grow(len(values))
             yield from ((json_type(value), {"const": value}) for value in values)
         else:
             self._leave_out(schema, _COMBINING)
@@ -164,8 +177,8 @@ class ArgumentRules:
     def _leave_out(self, schema: Schema, keywords: set[str]) -> None:
         if self._is_strict and (found := keywords & schema.keys()):
             raise HloserveError(
-                f"the tool {self._name!r:.80} is strict, but {min(found)!s:.40} cannot be enforced "
-                "there in this model's form of call; remove it, or set strict to false"
+                f"{min(found)!s:.40} cannot be enforced there in this model's form of call; "
+                "remove it, or set strict to false"
             )
 
 

@@ -42,7 +42,7 @@ class Lark:
     def rule(self, body: str, name: str | None = None, is_lazy: bool = False) -> str:
         name = name or self.declare()
         self._rules[name] = name + ("[lazy]: " if is_lazy else ": ") + (body.strip() or '""')
-        self._grow(len(body))
+        self.grow(len(body))
         return name
 
     def lexeme(self, body: str) -> str:
@@ -52,7 +52,7 @@ class Lark:
         name = f"part{len(self._parts)}"
         self._parts.append({"name": name, **grammar})
         try:
-            self._grow(len(json.dumps(grammar)))
+            self.grow(len(json.dumps(grammar)))
         except (TypeError, RecursionError) as error:
             raise HloserveError(f"the schema is not JSON: {error}") from None
         return f"@{name}"
@@ -65,7 +65,8 @@ class Lark:
         rules = "\n".join([f"start: {start}", *self._rules.values()])
         return json.dumps({"grammars": [{"lark_grammar": rules}, *self._parts]})
 
-    def _grow(self, size: int) -> None:
+    def grow(self, size: int) -> None:
+        """Counts characters, or work that stands for them, against the limit."""
         self._size += size
         if self._size > limits.MAX_GRAMMAR_CHARS:
             raise HloserveError(

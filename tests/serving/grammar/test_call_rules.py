@@ -103,3 +103,25 @@ def test_what_cannot_be_spelled_out_is_refused_only_if_strict(row):
     assert allows(matcher, dialect.calls.write([Call("get", {"any": {"k": [1, "a"]}})]))
     with pytest.raises(HloserveError, match="format cannot be enforced"):
         start(row, "auto", tools=[{"function": function | {"strict": True}}])
+
+
+FANNING = {f"d{i}": {"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}] * 400} for i in range(7)}
+
+
+@pytest.mark.parametrize(
+    ("row", "value", "named"),
+    [
+        ("gemma", {"$ref": "#/$defs/d0"}, "limit"),
+        ("qwen_xml", {"type": "array", "items": {"$ref": "#"}}, r"must point into \$defs"),
+        ("python", {"maximum": float("nan")}, "the tool 'get'"),
+    ],
+)
+def test_schema_that_cannot_be_spelled_out_is_refused_by_name(row, value, named):
+    definitions = FANNING | {"d7": {"enum": list(range(999))}}
+    parameters = {"properties": {"a": value}, "$defs": definitions}
+    with pytest.raises(HloserveError, match=named):
+        start(
+            row,
+            "auto",
+            tools=[{"function": {"name": "get", "parameters": parameters, "strict": True}}],
+        )
