@@ -9,7 +9,7 @@ from absl import flags
 
 from hloserve.cli import flags as defined
 from hloserve.cli.arguments import normalize
-from hloserve.cli.flags import ENGINE, SAMPLING, SESSION, TRANSFER, Flag, Group
+from hloserve.cli.flags import ENGINE, SAMPLING, SAMPLING_DEFAULTS, SESSION, TRANSFER, Flag, Group
 from hloserve.common.errors import HloserveError
 
 _HELP_WIDTH, _HELP_COLUMN = 100, 34
@@ -30,9 +30,9 @@ class Command:
 COMMANDS = {
     "serve": Command(
         "--model=M [--host=127.0.0.1 --port=8000]",
-        "Serve the OpenAI API.",
+        "Serve the OpenAI and Anthropic APIs.",
         defined.SERVE,
-        (SESSION, ENGINE, TRANSFER),
+        (SAMPLING_DEFAULTS, SESSION, ENGINE, TRANSFER),
     ),
     "generate": Command(
         "--model=M (--prompt=TEXT | --input=FILE.jsonl)",

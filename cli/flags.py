@@ -9,6 +9,7 @@ from absl import flags
 from absl.flags import FlagValues
 
 from hloserve.hlo_tools.options import CHOICES
+from hloserve.runtime.requests.sampling_params import NEUTRAL
 
 API_KEY_VARIABLE = "HLOSERVE_API_KEY"
 
@@ -51,6 +52,17 @@ def _number(name: str, about: str) -> Flag:
 
 def _switch(name: str, about: str, default: bool | None = None) -> Flag:
     return Flag(name, flags.DEFINE_boolean, "", about, default)
+
+
+def _one_of(name: str, choices: tuple[str, ...], about: str, default: str) -> Flag:
+    define = partial(_define_enum, choices=choices)
+    return Flag(name, define, "|".join(choices), about, default)
+
+
+def _define_enum(
+    name: str, default: str, about: str, choices: tuple[str, ...], **more: Any
+) -> None:
+    flags.DEFINE_enum(name, default, choices, about, case_sensitive=False, **more)
 
 
 def _choice(name: str, about: str) -> Flag:
@@ -125,6 +137,10 @@ SAMPLING = Group(
         Flag("stop", flags.DEFINE_multi_string, "TEXT", "End at this text. It may be repeated."),
     ),
 )
+SAMPLING_DEFAULTS = Group(
+    "Sampling, for requests that do not say (in place of the model's generation_config.json)",
+    tuple(flag for flag in SAMPLING.flags if flag.name in NEUTRAL),
+)
 
 SERVE = (
     MODEL,
@@ -138,6 +154,11 @@ SERVE = (
     ),
     _integer("shutdown_timeout", "Seconds for requests to end after SIGTERM.", 30, lower_bound=1),
     CHAT_TEMPLATE,
+    _text("default_chat_template_kwargs", "JSON", "Template variables, for requests without them."),
+    _one_of(
+        "log_level", ("debug", "info", "warning", "error"), "The least that is logged.", "info"
+    ),
+    _one_of("log_format", ("text", "json"), "The form of each line of the log.", "text"),
 )
 GENERATE = (
     MODEL,

@@ -1,7 +1,6 @@
 """The launcher. A command's module is imported only when it runs, so `--help` answers at once."""
 
 import importlib
-import logging
 import os
 import signal
 import sys
@@ -13,6 +12,7 @@ import hloserve
 from hloserve.cli.arguments import expand_flagfiles
 from hloserve.cli.commands import COMMANDS, command_help, overview, parse_flags
 from hloserve.cli.flags import SESSION
+from hloserve.cli.logs import log_for_a_person
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
 
@@ -27,7 +27,7 @@ def main(argv: list[str]) -> int:
     if folder := os.environ.get("BUILD_WORKING_DIRECTORY"):  # `bazel run` starts in its runfiles
         os.chdir(folder)
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # whatever the locale
-    _log_to_stderr()
+    log_for_a_person()
     try:
         return launch(argv[1:])
     except HloserveError as error:
@@ -66,11 +66,6 @@ def _skip_global_flags(argv: list[str]) -> list[str]:
     """The global flags are those of absl and JAX, and keep their defaults."""
     flags.FLAGS(argv[:1])
     return argv
-
-
-def _log_to_stderr() -> None:
-    logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)
-    logging.getLogger("hloserve").setLevel(logging.INFO)
 
 
 if __name__ == "__main__":

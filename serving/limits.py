@@ -16,6 +16,8 @@ MAX_TOOLS = 256
 MAX_GRAMMAR_CHARS = 256 * 2**10
 MAX_LOGPROB_ENTRIES = 2**20  # in one HTTP reply: for all its prompts, and again for all its choices
 MAX_TOKENIZE_TOKENS = 2**17  # for /tokenize and /detokenize, if max_model_len is smaller
+MAX_STORED_BYTES = 256 * 2**20  # of all the responses that /v1/responses keeps
+MAX_STORED_S = 3600
 
 
 def check_values(name: str, level: list[Any]) -> None:

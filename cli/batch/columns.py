@@ -10,9 +10,9 @@ import pydantic
 
 from hloserve.common.errors import HloserveError
 from hloserve.serving.server.bodies import describe_errors
-from hloserve.serving.server.openai.schemas import ChatRequest, CompletionRequest, GenerationRequest
+from hloserve.serving.server.openai.schemas import ChatRequest, ChoicesRequest, CompletionRequest
 
-_KINDS: dict[str, type[GenerationRequest]] = {"prompt": CompletionRequest, "messages": ChatRequest}
+_KINDS: dict[str, type[ChoicesRequest]] = {"prompt": CompletionRequest, "messages": ChatRequest}
 _FIELDS = frozenset(name for kind in _KINDS.values() for name in kind.model_fields)
 _ENVELOPE = ("body", "method", "url")  # of a line in OpenAI's batch format
 
@@ -30,7 +30,7 @@ def own_columns(line: Mapping[str, Any], reserved: Collection[str]) -> dict[str,
     return kept
 
 
-def read_request(line: Mapping[str, Any], defaults: Mapping[str, Any]) -> GenerationRequest:
+def read_request(line: Mapping[str, Any], defaults: Mapping[str, Any]) -> ChoicesRequest:
     fields = {name: value for name, value in _body(line).items() if value is not None}
     if misplaced := sorted(_beside_body(line).keys() & _FIELDS):
         raise HloserveError(f'{misplaced[0]} is beside "body", where it has no effect; move it in')
@@ -61,7 +61,7 @@ def _beside_body(line: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @functools.lru_cache(1024)  # every line has the same columns
-def _misspelt_field(name: str, kind: type[GenerationRequest]) -> str | None:
+def _misspelt_field(name: str, kind: type[ChoicesRequest]) -> str | None:
     given = _letters(name)
     for slips, field in itertools.product(range(3), kind.model_fields):
         known = _letters(field)

@@ -13,7 +13,7 @@ from hloserve.common.errors import HloserveError
 from hloserve.serving.llm import LLM
 from hloserve.serving.prompt.prompts import Prompt
 from hloserve.serving.reply.results import Choice, Logprob
-from hloserve.serving.server.openai.schemas import GenerationRequest
+from hloserve.serving.server.openai.schemas import ChoicesRequest
 
 _LINES_PER_ROW = 2  # in flight, so that the engine never waits and memory does not follow the file
 # All that a result may have, so that a column of the input has one name on every line.
@@ -70,7 +70,7 @@ class BatchJob:
             self._num_failed += 1
         return record
 
-    async def _generate(self, body: GenerationRequest) -> dict[str, Any]:
+    async def _generate(self, body: ChoicesRequest) -> dict[str, Any]:
         prompt = only_prompt(body, self._frame)
         params = body.sampling_params()
         (result,) = await self._llm.generate_async(
@@ -80,7 +80,7 @@ class BatchJob:
         return record | {"choices": list(map(_choice, result.choices))} if params.n > 1 else record
 
 
-def only_prompt(body: GenerationRequest, frame: Callable[[str], Prompt]) -> Prompt:
+def only_prompt(body: ChoicesRequest, frame: Callable[[str], Prompt]) -> Prompt:
     prompt, *others = body.prompts()
     if others or body.echo or body.add_special_tokens is not None:
         raise HloserveError("a line takes one prompt, without echo or add_special_tokens")

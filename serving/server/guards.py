@@ -2,7 +2,7 @@
 
 import asyncio
 import hmac
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Collection, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -15,29 +15,31 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hloserve.serving.limits import MAX_BODY_BYTES, MAX_BRACKETS
-from hloserve.serving.server.errors import error_response
 
 T = TypeVar("T")
-
-OPEN_PATHS = ("/health", "/get_load")  # routers call these without a key
 
 
 class RequireKey:
     """Middleware. It passes `receive` on untouched, so that a disconnect is still seen."""
 
-    def __init__(self, app: ASGIApp, api_key: str) -> None:
+    def __init__(self, app: ASGIApp, api_key: str, open_paths: Collection[str]) -> None:
         self._app = app
+        self._open_paths = open_paths
         self._key = api_key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["path"] not in OPEN_PATHS:
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            is_right = hmac.compare_digest(key.strip().encode("latin-1"), self._key)
-            if not (is_right and scheme.lower() == "bearer"):
-                message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-                app = error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))
-        await app(scope, receive, send)
+        if scope["path"] not in self._open_paths and not self._has_key(Headers(scope=scope)):
+            message = (
+                "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or "
+                "`x-api-key: KEY`"
+            )
+            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        await self._app(scope, receive, send)
+
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        return any(hmac.compare_digest(key.strip().encode("latin-1"), self._key) for key in keys)
 
 
 class BoundedRequest(Request):
@@ -70,16 +72,13 @@ class BoundedRequest(Request):
 
 
 class GuardedRoute(APIRoute):
-    """Reads bodies as `BoundedRequest` does, and answers every failure in OpenAI's shape."""
+    """Reads bodies as `BoundedRequest` does."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
         async def guarded(request: Request) -> Response:
-            try:
-                return await handle(BoundedRequest(request.scope, request.receive))
-            except Exception as error:
-                return error_response(error)
+            return await handle(BoundedRequest(request.scope, request.receive))
 
         return guarded
 

@@ -52,6 +52,11 @@ class Metrics:
         )
         labels = [_LABEL, "finished_reason"]
         self._ended = Counter("vllm:request_success", "Choices ended", labels, registry=registry)
+        labels = [_LABEL, "path", "status"]
+        self._http = Counter("hloserve_http_requests", "Requests ended", labels, registry=registry)
+
+    def count_request(self, route: str, status: int) -> None:
+        self._http.labels(self._model, route, status).inc()
 
     def observer(self) -> Observer:
         """Times the choices of one request, which has just arrived."""

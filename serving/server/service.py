@@ -4,14 +4,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.responses import Response
 
+from hloserve.common.errors import HloserveError
+from hloserve.serving.limits import MAX_TOKENIZE_TOKENS
 from hloserve.serving.llm import LLM
 from hloserve.serving.prompt.preparation import Preparation
-from hloserve.serving.server.bodies import ModelBody
-from hloserve.serving.server.errors import UnknownModel
-from hloserve.serving.server.guards import Admission
+from hloserve.serving.prompt.prompts import Prompt
+from hloserve.serving.server.bodies import ModelBody, Object
+from hloserve.serving.server.defaults import Defaults
+from hloserve.serving.server.errors import CLIENT_LEFT, UnknownModel
+from hloserve.serving.server.guards import Admission, while_connected
 from hloserve.serving.server.metrics import Metrics
 
 T = TypeVar("T")
@@ -28,10 +34,39 @@ class Service:
     model_names: Sequence[str]
     admission: Admission
     metrics: Metrics
+    defaults: Defaults
 
     async def prepare(self, work: Callable[[Preparation], T], request: Request) -> T:
         """Runs `work` on a thread that suits the body's size."""
         return await self.llm.lanes.run(work, len(await request.body()) > _LARGE_BODY_BYTES)
+
+    async def answer(self, work: Callable[[Preparation], Object], request: Request) -> Response:
+        """For a request that needs no engine. The work stops if its client leaves."""
+        preparing = self.prepare(lambda preparation: to_json(work(preparation)), request)
+        if (reply := await while_connected(request.receive, preparing)) is None:
+            raise HTTPException(CLIENT_LEFT, "the client has left")
+        return Response(reply, media_type="application/json")
+
+    def tokenize(self, prompt: Prompt, body: ModelBody, preparation: Preparation) -> list[int]:
+        """The tokens that a generation would start from, even if they pass the context."""
+        self.check_model(body)
+        prompt, adds = self.defaults.for_prompt(prompt), body.add_special_tokens
+        tokens = (
+            self.llm.jobs.encode(prompt, self._most_tokens, adds, preparation)[0] if prompt else []
+        )
+        self.check_tokens("prompt", tokens)
+        return tokens
+
+    def check_tokens(self, name: str, tokens: Sequence[int]) -> None:
+        vocab_size, limit = self.llm.session.config.vocab_size, self._most_tokens
+        if len(tokens) > limit:
+            raise HloserveError(f"{name} has {len(tokens):,} tokens; the limit here is {limit:,}")
+        if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
+            raise HloserveError(f"{name} has an id that is not from 0 to {vocab_size - 1:,}")
+
+    @property
+    def _most_tokens(self) -> int:
+        return max(self.llm.jobs.max_model_len, MAX_TOKENIZE_TOKENS)
 
     def pause_s(self) -> float:
         """Under load, a chunk for every token of a fast model takes a tenth of the kernels' CPU."""

@@ -8,19 +8,21 @@ from hloserve.serving.dialects.tool_parser import ToolCall
 from hloserve.serving.reply.reader import Job
 from hloserve.serving.reply.results import Choice, Logprob
 from hloserve.serving.server.bodies import Object
+from hloserve.serving.server.errors import Failure, openai_shape
+from hloserve.serving.server.generation.writer import Writer, event
 from hloserve.serving.server.openai.offsets import ReplyOffsets, prompt_offsets
-from hloserve.serving.server.openai.schemas import ChatRequest, GenerationRequest
+from hloserve.serving.server.openai.schemas import ChatRequest, ChoicesRequest
 from hloserve.serving.text.detokenizer import Detokenizer
 
+_DONE = b"data: [DONE]\n\n"
 
-class Format:
-    """Writes one response: either whole, or as chunks. It sees each piece once, in order."""
 
+class Format(Writer):
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request: GenerationRequest, jobs: Sequence[Job], model: str) -> None:
+    def __init__(self, request: ChoicesRequest, jobs: Sequence[Job], model: str) -> None:
         self._request = request
         self._jobs = jobs
         self._head = {
@@ -31,7 +33,7 @@ class Format:
         }
         self._begun: set[int] = set()
         self._prompt_tokens = sum(len(job.request.prompt_token_ids) for job in jobs)
-        self._completion_tokens = 0
+        self._completion_tokens = self._reasoning_tokens = 0
         self._cached_tokens: dict[int, int] = {}
 
     def whole(self, choices: Sequence[Choice]) -> Object:
@@ -39,25 +41,31 @@ class Format:
         body = self._head | {"choices": [self._choice(choice) for choice in ordered]}
         return body | {"usage": self._usage()} | self._about_prompt(ordered[0])
 
-    def chunk(self, piece: Choice) -> Object | None:
-        """`None` for a piece with nothing to show, such as half a character."""
+    def events(self, piece: Choice) -> bytes:
+        """There is none for a piece with nothing to show, such as half a character."""
         is_first = not self._begun
         is_news = self._index(piece) not in self._begun or piece.finish_reason or piece.logprobs
         has_text = piece.text or piece.reasoning or piece.tool_calls
         body = self._head | {"choices": [self._choice(piece)]}
         if not (is_news or has_text or self._request.return_token_ids):
-            return None
+            return b""
         options = self._request.stream_options
         if options.include_usage:
             body["usage"] = self._usage() if options.continuous_usage_stats else None
-        return body | self._about_prompt(piece) if is_first else body
+        return event(body | self._about_prompt(piece) if is_first else body)
 
-    def usage_chunk(self) -> Object:
-        return self._head | {"choices": [], "usage": self._usage()}
+    def ending(self) -> bytes:
+        if not self._request.stream_options.include_usage:
+            return _DONE
+        return event(self._head | {"choices": [], "usage": self._usage()}) + _DONE
+
+    def failure(self, failure: Failure) -> bytes:
+        return event(openai_shape(failure)) + _DONE
 
     def _choice(self, choice: Choice) -> Object:
         index = self._index(choice)
         self._completion_tokens += len(choice.token_ids)
+        self._reasoning_tokens += choice.reasoning_tokens
         self._cached_tokens[choice.prompt_index] = choice.cached_tokens
         body: Object = {"index": index, "finish_reason": choice.finish_reason}
         body |= self._content(choice, is_first=index not in self._begun)
@@ -96,6 +104,7 @@ class Format:
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
 
 
@@ -103,7 +112,7 @@ class ChatFormat(Format):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     _request: ChatRequest
 
-    def __init__(self, request: GenerationRequest, jobs: Sequence[Job], model: str) -> None:
+    def __init__(self, request: ChoicesRequest, jobs: Sequence[Job], model: str) -> None:
         super().__init__(request, jobs, model)
         self._calling: set[int] = set()
 
@@ -115,7 +124,7 @@ class ChatFormat(Format):
         elif not streamed and (choice.tool_calls or choice.reasoning):
             message["content"] = None
         if choice.reasoning and self._request.include_reasoning:
-            message["reasoning"] = choice.reasoning
+            message["reasoning"] = message["reasoning_content"] = choice.reasoning
         if choice.tool_calls:
             self._calling.add(choice.index)
             message["tool_calls"] = [_call(call, streamed) for call in choice.tool_calls]
@@ -140,7 +149,7 @@ class ChatFormat(Format):
 class CompletionFormat(Format):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, request: GenerationRequest, jobs: Sequence[Job], model: str) -> None:
+    def __init__(self, request: ChoicesRequest, jobs: Sequence[Job], model: str) -> None:
         super().__init__(request, jobs, model)
         self._offsets: dict[int, ReplyOffsets] = {}
 

@@ -2,6 +2,9 @@
 
 import pytest
 
+from hloserve.serving.prompt.preparation import Preparation
+from hloserve.serving.server.generation.jobs import build_jobs
+
 # The client warns about the whole completions endpoint.
 USES_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -31,3 +34,14 @@ def deltas(chunks, field="content"):
     return [
         getattr(choice.delta, field, None) or "" for chunk in chunks for choice in chunk.choices
     ]
+
+
+def cued(cue, **fields):
+    """The `extra_body` that sets off one of the scripted model's replies."""
+    return {"extra_body": {"chat_template_kwargs": {"cue": cue}, **fields}}
+
+
+def prompt_text(llm, body):
+    """The prompt that a request's body means."""
+    (job,) = build_jobs(llm.jobs, body, body.sampling_params(), Preparation())
+    return llm.tokenizer.decode(job.request.prompt_token_ids)

@@ -2,19 +2,19 @@ import json
 import signal
 import sys
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import openai
 import pytest
-import uvicorn
 from hypothesis import given
 from hypothesis import strategies as st
 
 import hloserve
-from hloserve.serving.server.app import AppOptions, create_app
 from hloserve.serving.server.openai.schemas import ChatRequest, CompletionRequest
-from tests.serving.processes import KEY, Endpoint, Server, free_port, wait_until
-from tests.serving.server.calls import USES_COMPLETIONS, complete
+from tests.serving.processes import KEY, Server, wait_until
+from tests.serving.scripted import THINK, WIDE, WIDE_TEXT
+from tests.serving.server.calls import USES_COMPLETIONS, chat, complete, token_ids
+from tests.serving.server.fixtures import JSON, served_here
 from tests.serving.splits import QUICK
 
 pytestmark = USES_COMPLETIONS
@@ -73,17 +73,6 @@ def test_body_saved_with_a_byte_order_mark_is_read(server):
     assert server.call("/tokenize", b'\xef\xbb\xbf{"prompt": "a"}\r\n')[1]["tokens"] == [97]
 
 
-WORDS = st.sampled_from(["type", "function", "name", "role", "user", "text", "json", "regex", ""])
-JSON = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats(-1e300, 1e300)
-    | WORDS
-    | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
-    max_leaves=6,
-)
 FIELDS = st.sampled_from(sorted({*ChatRequest.model_fields, *CompletionRequest.model_fields}))
 
 
@@ -147,7 +136,15 @@ def test_browsers_get_no_cors_and_the_log_has_no_prompt_or_key(server):
 @pytest.mark.slow
 def test_flags_reach_the_server_and_sigterm_drains_it(scripted_bundle):
     flags = ["--max-tokens", "3", "--num_blocks=8", "--allowed_origins=http://page.test"]
+    flags += ["--log_format=json", "--log_level=DEBUG", "--temperature=0"]
+    flags += ["--default_chat_template_kwargs=" + json.dumps({"cue": WIDE})]
     with Server(scripted_bundle, *flags, "--shutdown_timeout=3") as server:
+        greedy, unset, hot = (token_ids(server, temperature=t) for t in (0, None, 5))
+        assert greedy == unset != hot
+        assert (
+            server.client.responses.create(input="Hi", max_output_tokens=9).output_text == WIDE_TEXT
+        )
+        assert chat(server, THINK).choices[0].message.reasoning
         assert complete(server, max_tokens=None).usage.completion_tokens == 3
         with pytest.raises(openai.BadRequestError):  # it could never fit the pool
             complete(server, "a" * 200, max_tokens=200)
@@ -163,20 +160,10 @@ def test_flags_reach_the_server_and_sigterm_drains_it(scripted_bundle):
         with closing(endless):
             assert endless.getresponse().status == 503
         assert server.process.wait(60) == 0
-
-
-@contextmanager
-def served_here(llm):
-    """A server on a thread of this process, so that a test can reach into it."""
-    local = Endpoint(free_port())
-    app = create_app(llm, AppOptions(["tiny"], max_num_queued_reqs=8))
-    server = uvicorn.Server(uvicorn.Config(app, port=local.port, log_config=None, ws="none"))
-    thread = threading.Thread(target=server.run, daemon=True)
-    thread.start()
-    wait_until(lambda: server.started)
-    yield local
-    server.should_exit = True
-    thread.join()
+        lines = [json.loads(line) for line in server.log().splitlines()]
+    assert {("DEBUG", "/get_load", 200), ("INFO", "/v1/completions", 503)} <= {
+        (line["level"], line.get("path"), line.get("status")) for line in lines
+    }
 
 
 def test_disconnect_abandons_preparation_and_gives_up_its_place(llm, monkeypatch):

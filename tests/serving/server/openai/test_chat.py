@@ -155,3 +155,12 @@ def test_tokenize_gives_the_prompt_that_chat_uses(server):
 def test_bad_chat_request_gets_a_400_that_names_the_field(server, fields, named):
     with pytest.raises(openai.BadRequestError, match=named):
         chat(server, **fields)
+
+
+def test_reasoning_has_both_names_and_is_counted(server):
+    whole = chat(server, THINK)
+    chunks = list(chat(server, THINK, stream=True, stream_options={"include_usage": True}))
+    assert whole.choices[0].message.reasoning_content == THOUGHT
+    assert "".join(deltas(chunks, "reasoning_content")) == THOUGHT
+    for usage in (whole.usage, chunks[-1].usage):
+        assert usage.completion_tokens_details.reasoning_tokens == 5

@@ -6,7 +6,7 @@ import pytest
 
 from hloserve import HloserveError
 from hloserve.serving.prompt.preparation import Preparation
-from hloserve.serving.server.openai.jobs import build_jobs
+from hloserve.serving.server.generation.jobs import build_jobs
 from hloserve.serving.server.openai.schemas import ChatRequest
 from tests.serving.scripted import THINK
 from tests.serving.server.calls import USES_COMPLETIONS, complete
@@ -109,3 +109,26 @@ def test_replys_logprobs_are_bounded(llm, stream):
         request_for(llm, max_tokens=200, **heavy)
     assert request_for(llm, **heavy).params.max_tokens == 81
     assert request_for(llm, **heavy | {"n": 1}).params.max_tokens is None
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"repeat_penalty": 1.2}, {"repetition_penalty": 1.2}),
+        ({"n_predict": 7}, {"max_tokens": 7}),
+        ({"n_predict": -1, "max_tokens": 7, "grammar": ""}, {"max_tokens": 7}),
+        ({"max_new_tokens": 7}, {"max_tokens": 7}),
+        ({"grammar": 'root ::= "a"'}, {"guided_grammar": 'root ::= "a"'}),
+        ({"json_schema": {"const": 1}}, {"guided_json": {"const": 1}}),
+        ({"reasoning_budget": 0}, {"thinking_token_budget": 0}),
+        ({"thinking": {"type": "enabled", "budget_tokens": 3}}, {"thinking_token_budget": 3}),
+    ],
+)
+def test_other_servers_names_mean_ours(theirs, ours):
+    params = [ChatRequest(messages=MESSAGES, **f).sampling_params() for f in (theirs, ours, {})]
+    assert params[0] == params[1] != params[2]
+
+
+def test_two_structures_are_refused_by_name(llm):
+    with pytest.raises(HloserveError, match="only one of json_schema and grammar"):
+        request_for(llm, grammar='root ::= "a"', json_schema={})

@@ -10,14 +10,20 @@ from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.reply.reader import Job
 from hloserve.serving.reply.results import Choice
 from hloserve.serving.server.bodies import Object
-from hloserve.serving.server.openai.schemas import GenerationRequest
+from hloserve.serving.server.defaults import NO_DEFAULTS, Defaults
+from hloserve.serving.server.generation.schemas import GenerationRequest
 
 _LEASES = "hloserve_leases"  # one for each prompt
 
 
 def build_jobs(
-    builder: JobBuilder, body: GenerationRequest, params: SamplingParams, preparation: Preparation
+    builder: JobBuilder,
+    body: GenerationRequest,
+    params: SamplingParams,
+    preparation: Preparation,
+    defaults: Defaults = NO_DEFAULTS,
 ) -> list[Job]:
+    params = params.with_defaults(defaults.sampling)
     max_tokens = params.max_tokens
     if is_prefill_leg(body):
         # The router drops this token, but would put its logprobs before the decode worker's.
@@ -30,7 +36,7 @@ def build_jobs(
     prompts, jobs, num_logprobs = body.prompts(), [], 0
     for index, prompt in enumerate(prompts):
         job = builder.build(
-            prompt,
+            defaults.for_prompt(prompt),
             params,
             body.cache_salt,
             body.add_special_tokens,
@@ -38,7 +44,9 @@ def build_jobs(
             preparation=preparation,
         )
         length = len(job.request.prompt_token_ids)
-        if max_tokens and length < builder.max_model_len < length + max_tokens:
+        if body.lowers_max_tokens:
+            job = _within(job, builder.room(length))
+        elif max_tokens and length < builder.max_model_len < length + max_tokens:
             excess = f"prompt has {length:,} tokens and max_tokens is {max_tokens:,}"
             raise too_long(excess, builder.max_model_len, "lower max_tokens, or leave it out")
         if params.prompt_logprobs is not None:
@@ -55,6 +63,15 @@ def build_jobs(
         )
         jobs.append(replace(job, request=request))
     return jobs
+
+
+def _within(job: Job, room: int) -> Job:
+    """Agents ask for tens of thousands of tokens, whatever the context."""
+    params = job.request.params
+    if params.max_tokens is None or not max(params.min_tokens, 1) <= room < params.max_tokens:
+        return job
+    request = replace(job.request, params=params.with_numbers({"max_tokens": room}))
+    return replace(job, request=request)
 
 
 def _bounded(

@@ -6,37 +6,30 @@ from typing import Any
 from hloserve.common.errors import HloserveError
 
 # Each has the values that change nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
     "chat_template": (),
     "ebnf": (),
     "function_call": ("none",),
     "functions": ([],),
-    "grammar": ("",),
     "guided_whitespace_pattern": (),
-    "json_schema": (),
     "length_penalty": (1,),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
     "lora_path": (),
-    "max_new_tokens": (),
     "mirostat": (0,),
     "modalities": (["text"],),
     "moderation": (),
-    "n_predict": (-1,),
     "no_stop_trim": (False,),
     "prompt_embeds": (),
-    "reasoning_budget": (-1,),
     "regex": (),
-    "repeat_penalty": (1,),
+    "repeat_last_n": (-1,),
     "repetition_detection": (),
     "return_hidden_states": (False,),
     "separate_reasoning": (True,),
     "structural_tag": (),
     "suffix": ("",),
-    "thinking_budget": (-1,),
-    "thinking_token_budget": (),
     "top_a": (0,),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
@@ -45,9 +38,22 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "vllm_xargs": ({},),
     "web_search_options": (),
 }
+# For the protocols whose response is one message, with no place for these.
+UNSUPPORTED_FOR_ONE_MESSAGE = UNSUPPORTED | {
+    "add_generation_prompt": (True,),
+    "best_of": (1,),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "include_reasoning": (True,),
+    "logprobs": (False,),
+    "n": (1,),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+    "top_logprobs": (0,),
+}
 
 
-def refuse_unsupported(fields: Mapping[str, Any]) -> None:
-    for name, harmless in _UNSUPPORTED.items():
+def refuse_unsupported(fields: Mapping[str, Any], table: Mapping[str, tuple[Any, ...]]) -> None:
+    for name, harmless in table.items():
         if name in fields and fields[name] not in harmless:
             raise HloserveError(f"{name} is not supported; leave it out")

@@ -1,0 +1,118 @@
+"""Answers one generation request, and stops it when its client goes away."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from pydantic_core import to_json
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from hloserve.runtime.requests.outputs import Output
+from hloserve.serving.prompt.preparation import Preparation
+from hloserve.serving.reply.reader import Job
+from hloserve.serving.reply.results import Choice
+from hloserve.serving.reply.stream import Stream
+from hloserve.serving.server.bodies import Object
+from hloserve.serving.server.errors import failure_of
+from hloserve.serving.server.generation.jobs import build_jobs, is_prefill_leg, transfer_params
+from hloserve.serving.server.generation.schemas import GenerationRequest
+from hloserve.serving.server.generation.writer import Writer, check_not_aborted
+from hloserve.serving.server.guards import while_connected
+from hloserve.serving.server.request_log import Record
+from hloserve.serving.server.service import Service
+
+B = TypeVar("B", bound=GenerationRequest)
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+
+
+class Answer(Response):
+    """Does its work while it is being sent, so that one scope holds the request's resources."""
+
+    def __init__(
+        self,
+        service: Service,
+        request: Request,
+        body: B,
+        make_writer: Callable[[B, Sequence[Job], str], Writer],
+    ) -> None:
+        super().__init__()
+        service.check_alive()
+        model = service.check_model(body)
+        self._service = service
+        self._request = request
+        self._record: Record = request.state.record
+        self._body = body
+        self._make_writer = lambda jobs: make_writer(body, jobs, model)
+        self._params = body.sampling_params()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._service.admission.hold(self._body.num_prompts() * self._params.n):
+            response = await while_connected(receive, self._generate(send))
+        if response:
+            await response(scope, receive, send)
+
+    async def _generate(self, send: Send) -> Response | None:
+        """Returns a whole response, or sends events and returns `None`."""
+        with await self._service.prepare(self._start, self._request) as stream:
+            self._record.prompt_tokens = sum(len(j.request.prompt_token_ids) for j in stream.jobs)
+            writer = self._make_writer(stream.jobs)
+            if self._body.stream:
+                await self._send_events(stream, writer, send)
+                return None
+            choices = [choice async for choice in stream]
+            return await run_in_threadpool(self._whole, writer, choices)
+
+    def _start(self, preparation: Preparation) -> Stream:
+        llm, measure = self._service.llm, self._service.metrics.observer()
+
+        def observe(prompt_index: int, output: Output) -> None:
+            measure(prompt_index, output)
+            self._record.observe(prompt_index, output)
+
+        jobs = build_jobs(llm.jobs, self._body, self._params, preparation, self._service.defaults)
+        return llm.submit(
+            jobs, whole=not self._body.stream, observer=observe, preparation=preparation
+        )
+
+    def _whole(self, writer: Writer, choices: list[Choice]) -> Response:
+        for choice in choices:
+            check_not_aborted(choice)
+        reply = writer.whole(choices)
+        if is_prefill_leg(self._body):
+            reply["kv_transfer_params"] = transfer_params(choices)
+        return Response(to_json(reply), media_type="application/json")
+
+    async def _send_events(self, stream: Stream, writer: Writer, send: Send) -> None:
+        async def send_some(events: bytes) -> None:
+            if events:
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        try:
+            await send_some(writer.opening())
+            async for piece in stream.paced(self._service.pause_s):
+                await send_some(writer.events(piece))
+            ending = writer.ending()
+        except Exception as error:
+            failure = failure_of(error)
+            self._record.status, ending = failure.status, writer.failure(failure)
+        await send({"type": "http.response.body", "body": ending})
+
+
+async def count_tokens(
+    service: Service, request: Request, body: GenerationRequest, **beside: str
+) -> Response:
+    """Answers with the length of the prompt that `Answer` would run."""
+
+    def count(preparation: Preparation) -> Object:
+        (prompt,) = body.prompts()
+        return {**beside, "input_tokens": len(service.tokenize(prompt, body, preparation))}
+
+    return await service.answer(count, request)

@@ -1,0 +1,43 @@
+"""What a protocol must write for one request."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from pydantic_core import to_json
+from starlette.exceptions import HTTPException
+
+from hloserve.serving.reply.results import Choice
+from hloserve.serving.server.bodies import Object
+from hloserve.serving.server.errors import Failure
+
+
+class Writer(ABC):
+    """Writes one response: either whole, or as events. It sees each piece once, in order."""
+
+    @abstractmethod
+    def whole(self, choices: Sequence[Choice]) -> Object: ...
+
+    def opening(self) -> bytes:
+        """The events that need not wait for the first token."""
+        return b""
+
+    @abstractmethod
+    def events(self, piece: Choice) -> bytes: ...
+
+    @abstractmethod
+    def ending(self) -> bytes: ...
+
+    @abstractmethod
+    def failure(self, failure: Failure) -> bytes:
+        """In place of `ending`. The status has gone out, so an error is an event."""
+
+
+def event(data: Object, name: str = "") -> bytes:
+    head = b"event: %b\n" % name.encode() if name else b""
+    # ASCII, since some clients also split lines at U+2028 and U+0085.
+    return b"%bdata: %b\n\n" % (head, to_json(data, ensure_ascii=True))
+
+
+def check_not_aborted(choice: Choice) -> None:
+    if choice.finish_reason == "abort":
+        raise HTTPException(503, "the server is shutting down; send the request again")
