@@ -35,7 +35,7 @@ COMMANDS = {
         (SAMPLING_DEFAULTS, SESSION, ENGINE, TRANSFER),
     ),
     "generate": Command(
-        "--model=M (--prompt=TEXT | --input=FILE.jsonl)",
+        "--model=M (--prompt=TEXT | --input=FILE.jsonl | < PROMPT)",
         "Answer one prompt, or a file of requests.",
         defined.GENERATE,
         (SAMPLING, SESSION, ENGINE),

@@ -162,7 +162,7 @@ SERVE = (
 )
 GENERATE = (
     MODEL,
-    _text("prompt", "TEXT", "The prompt."),
+    _text("prompt", "TEXT", "The prompt. Default: what is piped in."),
     _text("input", "FILE", "JSON Lines with one request a line, in place of --prompt."),
     _text("output", "FILE", "Where the results of --input go. Default: standard output."),
     _switch("overwrite", "Empty --output first. Without it, the same job is resumed."),

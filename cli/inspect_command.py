@@ -35,6 +35,16 @@ def run(path: Path, options: SessionOptions, as_json: bool, dump: Path | None) -
         print(json.dumps(report, indent=2)) if as_json else _print_tables(report)
 
 
+def describe_running(
+    bundle: Path, options: SessionOptions, config: SessionConfig
+) -> dict[str, Any]:
+    """The same report for a session, whose sizes are settled."""
+    program = load_program(bundle)
+    report: dict[str, Any] = {"parameters": _parameters(program)}
+    _describe_passes(report, program, options, config, None)
+    return report
+
+
 def _parameters(program: Program) -> list[dict[str, Any]]:
     found = scan(program.signature, program.weights)
     roles = {p.index: str(role) for role, p in found.roles.items()}
@@ -58,7 +68,18 @@ def _describe(
     if program.obstacles and not scan(program.signature, program.weights).violations:
         runnable = dataclasses.replace(program, obstacles=())  # its signature still tells all this
         report |= _fields(SessionConfig.from_program(runnable, options, budget))
-    config = SessionConfig.from_program(program, options, budget)
+    _describe_passes(
+        report, program, options, SessionConfig.from_program(program, options, budget), dump
+    )
+
+
+def _describe_passes(
+    report: dict[str, Any],
+    program: Program,
+    options: SessionOptions,
+    config: SessionConfig,
+    dump: Path | None,
+) -> None:
     report |= _fields(config) | {"platform": options.platform}
     rewritten = Compiler(program, options, config).rewrite(dump=dump)
     verdict = judge(rewritten)

@@ -2,6 +2,7 @@ load("//bazel:layer.bzl", "layer")
 
 layer(
     name = "serving",
+    data = glob(["server/page/static/*"]),
     order = [
         "server",
         "llm",

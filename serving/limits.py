@@ -6,7 +6,9 @@ from typing import Any
 from hloserve.common.errors import HloserveError
 
 MAX_BODY_BYTES = 8 * 2**20
-MAX_BRACKETS = 2**19  # each may become an object, and parsing holds the GIL
+# Parsing holds the GIL, and so pauses every stream, for a time that follows these two counts.
+MAX_BODY_VALUES = 2**20
+MAX_BODY_STRUCTURES = 2**17  # objects, their fields, and lists
 MAX_FIELDS = 256
 MAX_PROMPTS = 4096
 MAX_NESTING = 64
@@ -17,6 +19,7 @@ MAX_GRAMMAR_CHARS = 256 * 2**10
 MAX_LOGPROB_ENTRIES = 2**20  # in one HTTP reply: for all its prompts, and again for all its choices
 MAX_TOKENIZE_TOKENS = 2**17  # for /tokenize and /detokenize, if max_model_len is smaller
 MAX_STORED_BYTES = 256 * 2**20  # of all the responses that /v1/responses keeps
+MAX_MARKDOWN_CHARS = 2**15  # in one call of the page's; the rest of a reply shows as plain text
 MAX_STORED_S = 3600
 
 

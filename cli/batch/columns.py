@@ -8,18 +8,25 @@ from typing import Any
 
 import pydantic
 
+from hloserve.cli.batch.endpoints import endpoint_of
 from hloserve.common.errors import HloserveError
 from hloserve.serving.server.bodies import describe_errors
-from hloserve.serving.server.openai.schemas import ChatRequest, ChoicesRequest, CompletionRequest
+from hloserve.serving.server.generation.schemas import GenerationRequest
+from hloserve.serving.server.openai.schemas import ChatRequest, CompletionRequest
 
-_KINDS: dict[str, type[ChoicesRequest]] = {"prompt": CompletionRequest, "messages": ChatRequest}
+
+class TextRequest(CompletionRequest):
+    """A line with a `prompt` and no `url`. Its text goes through the chat template."""
+
+
+_KINDS: dict[str, type[GenerationRequest]] = {"prompt": TextRequest, "messages": ChatRequest}
 _FIELDS = frozenset(name for kind in _KINDS.values() for name in kind.model_fields)
 _ENVELOPE = ("body", "method", "url")  # of a line in OpenAI's batch format
 
 
 def own_columns(line: Mapping[str, Any], reserved: Collection[str]) -> dict[str, Any]:
     """What is no part of the request. A `reserved` name gets `input_` in front."""
-    columns = _beside_body(line) | _body(line)
+    columns = _beside_body(line) | ({} if has_url(line) else _body(line))
     kept = {}
     for name, value in columns.items():
         if name not in _FIELDS:
@@ -30,24 +37,30 @@ def own_columns(line: Mapping[str, Any], reserved: Collection[str]) -> dict[str,
     return kept
 
 
-def read_request(line: Mapping[str, Any], defaults: Mapping[str, Any]) -> ChoicesRequest:
+def read_request(line: Mapping[str, Any], defaults: Mapping[str, Any]) -> GenerationRequest:
     fields = {name: value for name, value in _body(line).items() if value is not None}
     if misplaced := sorted(_beside_body(line).keys() & _FIELDS):
         raise HloserveError(f'{misplaced[0]} is beside "body", where it has no effect; move it in')
-    keys = fields.keys() & _KINDS
-    if len(keys) != 1:
+    if has_url(line):
+        key, kind = line["url"], endpoint_of(line).request
+    elif len(keys := fields.keys() & _KINDS) == 1:
+        kind = _KINDS[key := keys.pop()]
+    else:
         raise HloserveError('a request needs either "prompt" or "messages"')
-    key = keys.pop()
-    kind = _KINDS[key]
     for name in fields.keys() - kind.model_fields.keys():
         if name in _FIELDS:
             raise HloserveError(f'{name} has no effect with "{key}"; remove or rename it')
         if meant := _misspelt_field(name, kind):
             raise HloserveError(f"{name} is no field; write {meant}, or rename your own column")
     try:
-        return kind.model_validate({**defaults, **fields})
+        return kind.model_validate({**defaults, **fields, "stream": False})
     except pydantic.ValidationError as error:
         raise HloserveError(describe_errors(error.errors())[0]) from None
+
+
+def has_url(line: Mapping[str, Any]) -> bool:
+    """Whether it is a line of an OpenAI batch file."""
+    return isinstance(line.get("body"), dict) and line.get("url") is not None
 
 
 def _body(line: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,7 +74,7 @@ def _beside_body(line: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @functools.lru_cache(1024)  # every line has the same columns
-def _misspelt_field(name: str, kind: type[ChoicesRequest]) -> str | None:
+def _misspelt_field(name: str, kind: type[GenerationRequest]) -> str | None:
     given = _letters(name)
     for slips, field in itertools.product(range(3), kind.model_fields):
         known = _letters(field)

@@ -2,24 +2,35 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from hloserve.cli.batch.columns import own_columns, read_request
+from pydantic_core import to_jsonable_python
+from starlette.exceptions import HTTPException
+
+from hloserve.cli.batch.columns import TextRequest, has_url, own_columns, read_request
+from hloserve.cli.batch.endpoints import Endpoint, endpoint_of
 from hloserve.cli.batch.lines import Line
 from hloserve.cli.batch.output import Output
 from hloserve.common.errors import HloserveError
+from hloserve.serving.limits import MAX_PROMPTS
 from hloserve.serving.llm import LLM
+from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.prompt.prompts import Prompt
-from hloserve.serving.reply.results import Choice, Logprob
-from hloserve.serving.server.openai.schemas import ChoicesRequest
+from hloserve.serving.reply.results import Choice, Logprob, Result
+from hloserve.serving.reply.stream import Stream
+from hloserve.serving.server.errors import failure_of, openai_shape
+from hloserve.serving.server.generation.jobs import build_jobs
+from hloserve.serving.server.generation.schemas import GenerationRequest
+from hloserve.serving.server.generation.writer import Writer
+from hloserve.serving.server.request_log import new_id
 
 _LINES_PER_ROW = 2  # in flight, so that the engine never waits and memory does not follow the file
 # All that a result may have, so that a column of the input has one name on every line.
 _RESULT_KEYS = frozenset(
     {"line", "request_hash", "error", "text", "finish_reason", "token_ids", "prompt_tokens"}
-    | {"choices", "reasoning", "tool_calls", "logprobs", "prompt_logprobs"}
+    | {"choices", "reasoning", "tool_calls", "logprobs", "prompt_logprobs", "response"}
 )
 
 logger = logging.getLogger(__name__)
@@ -29,9 +40,15 @@ class BatchJob:
     """`defaults` are request fields for lines that lack them; `frame` makes a prompt of a text."""
 
     def __init__(
-        self, llm: LLM, defaults: Mapping[str, Any], frame: Callable[[str], Prompt], output: Output
+        self,
+        llm: LLM,
+        model: str,
+        defaults: Mapping[str, Any],
+        frame: Callable[[str], Prompt],
+        output: Output,
     ) -> None:
         self._llm = llm
+        self._model = model
         self._defaults = defaults
         self._frame = frame
         self._output = output
@@ -59,32 +76,62 @@ class BatchJob:
 
     async def _answer(self, line: Line) -> dict[str, Any]:
         record: dict[str, Any] = {}
+        fields: dict[str, Any] = {}
         try:
             fields = line.parse()
             record |= own_columns(fields, _RESULT_KEYS)
-            record |= await self._generate(read_request(fields, self._defaults))
+            body = read_request(fields, self._defaults)
+            if has_url(fields):
+                record |= await self._post(body, endpoint_of(fields))
+            else:
+                record |= await self._generate(body)
             self._num_done += 1
-        except HloserveError as error:
-            logger.error("line %d: %s", line.number, error)
-            record["error"] = str(error)
+        except (HloserveError, HTTPException) as error:
+            failure = failure_of(error)
+            record["error"] = str(error) if isinstance(error, HloserveError) else failure.message
+            logger.error("line %d: %s", line.number, record["error"])
+            record |= _response(failure.status, openai_shape(failure)) if has_url(fields) else {}
             self._num_failed += 1
         return record
 
-    async def _generate(self, body: ChoicesRequest) -> dict[str, Any]:
-        prompt = only_prompt(body, self._frame)
-        params = body.sampling_params()
-        (result,) = await self._llm.generate_async(
+    async def _generate(self, body: GenerationRequest) -> dict[str, Any]:
+        prompt, params = only_prompt(body, self._frame), body.sampling_params()
+        results = await self._llm.generate_async(
             [prompt], params, cache_salt=body.cache_salt, priority=body.priority
         )
-        record = _choice(result) | {"prompt_tokens": len(result.prompt_token_ids)}
-        return record | {"choices": list(map(_choice, result.choices))} if params.n > 1 else record
+        return _record(results)
+
+    async def _post(self, body: GenerationRequest, endpoint: Endpoint) -> dict[str, Any]:
+        if body.num_prompts() * body.sampling_params().n > MAX_PROMPTS:
+            raise HloserveError(f"the line asks for over {MAX_PROMPTS:,} choices; split it")
+
+        def start(preparation: Preparation) -> tuple[Stream, Writer]:
+            jobs = build_jobs(self._llm.jobs, body, body.sampling_params(), preparation)
+            writer = endpoint.make_writer(body, jobs, body.model or self._model)
+            return self._llm.submit(jobs, whole=True, observer=writer.observe), writer
+
+        stream, writer = await self._llm.lanes.run(start)
+        choices = [choice async for choice in stream]
+        reply = to_jsonable_python(writer.whole(choices))
+        return _record(stream.results(choices)) | _response(200, reply)
 
 
-def only_prompt(body: ChoicesRequest, frame: Callable[[str], Prompt]) -> Prompt:
+def only_prompt(body: GenerationRequest, frame: Callable[[str], Prompt]) -> Prompt:
     prompt, *others = body.prompts()
-    if others or body.echo or body.add_special_tokens is not None:
+    if others or getattr(body, "echo", False) or body.add_special_tokens is not None:
         raise HloserveError("a line takes one prompt, without echo or add_special_tokens")
-    return frame(prompt) if isinstance(prompt, str) and prompt else prompt
+    is_text = isinstance(body, TextRequest) and prompt
+    return frame(prompt) if is_text and isinstance(prompt, str) else prompt
+
+
+def _record(results: Sequence[Result]) -> dict[str, Any]:
+    choices = [_choice(choice) for result in results for choice in result.choices]
+    record = choices[0] | {"prompt_tokens": sum(len(r.prompt_token_ids) for r in results)}
+    return record | {"choices": choices} if len(choices) > 1 else record
+
+
+def _response(status: int, body: Any) -> dict[str, Any]:
+    return {"response": {"status_code": status, "request_id": new_id(), "body": body}}
 
 
 def _choice(choice: Choice) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The application: its guards, each protocol's routes, and those for operators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -22,12 +22,13 @@ from hloserve.serving.server.errors import AnswerFailures
 from hloserve.serving.server.guards import Admission, GuardedRoute, RequireKey
 from hloserve.serving.server.metrics import Metrics
 from hloserve.serving.server.openai import routes as openai
+from hloserve.serving.server.page import routes as page
 from hloserve.serving.server.request_log import ID_HEADERS, RequestLog
 from hloserve.serving.server.responses import routes as responses
 from hloserve.serving.server.service import Service
 
 _OPEN_PATHS = ("/health", "/get_load")  # routers call these without a key
-_POLLED_PATHS = ("/health", "/get_load", "/metrics")
+_POLLED_PATHS = ("/health", "/get_load", "/metrics", *page.POLLED_PATHS)
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class AppOptions:
     api_key: str | None = field(default=None, repr=False)
     allowed_origins: Sequence[str] = ()
     defaults: Defaults = NO_DEFAULTS
+    inspect: Callable[[], Object] = dict  # makes the report of `hloserve inspect`, for the page
 
 
 def create_app(llm: LLM, options: AppOptions) -> FastAPI:
@@ -48,6 +50,7 @@ def create_app(llm: LLM, options: AppOptions) -> FastAPI:
     for protocol in (openai, responses, anthropic):
         protocol.add_routes(app, service)
     _add_operations_routes(app, service)
+    page.add_routes(app, service, options.inspect)
     _list_paths_when_not_found(app)
     _add_guards(app, options, metrics)
     return app
@@ -62,7 +65,7 @@ def _add_guards(app: FastAPI, options: AppOptions, metrics: Metrics) -> None:
     for kind in (HTTPException, RequestValidationError):  # FastAPI would answer in its own shape
         app.add_exception_handler(kind, pass_on)
     if options.api_key:
-        app.add_middleware(RequireKey, options.api_key, _OPEN_PATHS)
+        app.add_middleware(RequireKey, options.api_key, (*_OPEN_PATHS, *page.FILES))
     app.add_middleware(AnswerFailures, anthropic.ERROR_SHAPES)
     if origins := options.allowed_origins:
         app.add_middleware(

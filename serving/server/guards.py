@@ -6,15 +6,17 @@ from collections.abc import Callable, Collection, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
 import pydantic_core
 from fastapi.routing import APIRoute
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hloserve.serving.limits import MAX_BODY_BYTES, MAX_BRACKETS
+from hloserve.serving.limits import MAX_BODY_BYTES, MAX_BODY_STRUCTURES, MAX_BODY_VALUES
 
 T = TypeVar("T")
 
@@ -63,12 +65,29 @@ class BoundedRequest(Request):
 
     async def json(self) -> Any:
         body = await self.body()
-        if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
-            raise HTTPException(413, f"the body opens over {MAX_BRACKETS:,} brackets; shorten it")
-        try:
-            return pydantic_core.from_json(body, allow_inf_nan=False)
-        except ValueError as error:
-            raise HTTPException(400, f"the body is not valid JSON: {error}") from None
+        if len(body) <= MAX_BODY_STRUCTURES:  # too short to pass a limit
+            return _parse(body)
+        return await run_in_threadpool(_parse_large, body)
+
+
+def _parse(body: bytes) -> Any:
+    try:
+        return pydantic_core.from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise HTTPException(400, f"the body is not valid JSON: {error}") from None
+
+
+def _parse_large(body: bytes) -> Any:
+    """First counts the punctuation outside strings, with NumPy, which lets other threads run."""
+    chars = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside = chars[~np.logical_xor.accumulate(chars == ord('"'))]
+    for marks, limit, name in (
+        (b",", MAX_BODY_VALUES, "values"),
+        (b"{:[", MAX_BODY_STRUCTURES, "objects, fields and lists"),
+    ):
+        if sum(np.count_nonzero(outside == mark) for mark in marks) > limit:
+            raise HTTPException(413, f"the body has over {limit:,} {name}; send less at once")
+    return _parse(body)
 
 
 class GuardedRoute(APIRoute):

@@ -75,7 +75,7 @@ class Listener:
             signal.signal(number, server.handle_exit)
         with self._explained():
             self._socket.listen(config.backlog)
-        logger.info("Serving at %s/v1", self.url)
+        logger.info("Serving at %s/v1, with a chat page at %s/", self.url, self.url)
         server.run([self._socket])
 
     def __enter__(self) -> Self:

@@ -22,6 +22,10 @@ _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 logger = logging.getLogger(__name__)
 
 
+def new_id() -> str:
+    return f"req_{secrets.token_hex(12)}"
+
+
 @dataclass
 class Record:
     """What is known of one request. Its handler finds it in `request.state.record`."""
@@ -66,7 +70,7 @@ class RequestLog:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("x-request-id", "")
-        record = Record(given if _ID.fullmatch(given) else f"req_{secrets.token_hex(12)}")
+        record = Record(given if _ID.fullmatch(given) else new_id())
         scope.setdefault("state", {})["record"] = record
         status = record.status
 

@@ -8,8 +8,10 @@ import shutil
 import tracemalloc
 
 import pytest
+from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
-from hloserve import LLM, HloserveError
+from hloserve import LLM, Chat, HloserveError, SamplingParams
 from hloserve.cli import generate_command
 from hloserve.cli.batch.columns import read_request
 from hloserve.cli.batch.lines import Line
@@ -211,6 +213,28 @@ def test_priority_reaches_the_engine(job, llm, monkeypatch):
     assert (job(), sorted(priorities)) == (0, [-3, 0])
 
 
+def test_line_of_an_openai_batch_file_goes_to_its_url_and_gets_that_response(job, llm):
+    messages = [{"role": "user", "content": "Hi"}]
+    bodies = [
+        ("/v1/completions", {"prompt": ["Hi", "Ho"], "echo": True}),
+        ("/v1/chat/completions", {"messages": messages, "logprobs": True, "stream": True}),
+        ("/v1/responses", {"input": "Hi", "model": "mine"}),
+        ("/v1/chat/completions", {"prompt": "Hi"}),
+        ("/v1/embeddings", {"input": "Hi"}),
+        ("/v1/responses", {"input": "Hi", "previous_response_id": "resp_1"}),
+    ]
+    job.give([{"method": "POST", "url": url, "body": body} for url, body in bodies])
+    assert job() == 1
+    responses = [result["response"] for result in job.results()]
+    assert [response["status_code"] for response in responses] == [200, 200, 200, 400, 400, 404]
+    completion, chat, response, *failures = (response["body"] for response in responses)
+    raw, templated = llm.generate(["Hi", Chat(messages)], SamplingParams(temperature=0))
+    assert completion["choices"][0]["text"] == "Hi" + raw.text
+    assert ChatCompletion(**chat).choices[0].message.content == templated.text
+    assert (Response(**response).output_text, response["model"]) == (templated.text, "mine")
+    assert "/v1/embeddings" in failures[1]["error"]["message"]
+
+
 def test_own_columns_are_carried_and_never_hide_a_result(job):
     own = {"label": [1], "body": "A letter", "text": "a", "input_text": "b", "error": None}
     envelope = {"custom_id": "c", "method": "POST", "url": "/v1/completions", "group": 2}
@@ -224,7 +248,7 @@ def test_own_columns_are_carried_and_never_hide_a_result(job):
         "input_text": "b",
         "input_error": None,
     }
-    assert first["text"] == second["text"]
+    assert second.pop("response")["body"]["choices"][0]["text"] == second["text"]
     assert {name: second[name] for name in second.keys() - first.keys()} == {
         "custom_id": "c",
         "group": 2,

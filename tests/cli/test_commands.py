@@ -1,12 +1,17 @@
 import io
 import json
+import os
+import select
 import shutil
+import subprocess
+from contextlib import nullcontext
 
 import pytest
 
 from hloserve import LLM, Chat, HloserveError, SamplingParams
 from hloserve.cli.bench_command import Run
 from hloserve.common.cache import ArtifactCache, Holder
+from tests.serving.processes import HLOSERVE
 
 FLAGS = ["--max_tokens=12", "--seed=3", "--ignore_eos", "--num_blocks=64"]
 PARAMS = SamplingParams(max_tokens=12, seed=3, ignore_eos=True)
@@ -14,10 +19,15 @@ USER = {"role": "user", "content": "Hi"}
 
 
 @pytest.fixture(scope="module")
-def expected(tiny_bundle):
+def llm(tiny_bundle):
+    with LLM(tiny_bundle, num_blocks=64, max_tokens=12) as llm:
+        yield llm
+
+
+@pytest.fixture
+def expected(llm):
     """The Python API's text for a prompt."""
-    with LLM(tiny_bundle, num_blocks=64) as llm:
-        yield lambda prompt: llm.generate([prompt], PARAMS)[0].text
+    return lambda prompt: llm.generate([prompt], PARAMS)[0].text
 
 
 def test_generate_applies_the_template_unless_raw(run, tiny_bundle, expected):
@@ -45,6 +55,78 @@ def test_chat_remembers_until_cleared(run, tiny_bundle, expected, monkeypatch):
     first = expected(Chat([USER]))
     second = expected(Chat([USER, {"role": "assistant", "content": first}, USER]))
     assert run("chat", tiny_bundle, *FLAGS) == (0, f"{first}\n{second}\n{first}\n")
+
+
+def test_generate_reads_a_piped_prompt(run, tiny_bundle, expected, monkeypatch):
+    def piped(data):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+        return run("generate", tiny_bundle, "--raw", *FLAGS)
+
+    assert piped("\ufeffHé\nyou\r\n".encode()) == (0, expected("Hé\nyou") + "\n")
+    for data, named in ((b"\n", "--prompt"), (b"a\xff", "byte 1"), (b"a" * 2**24, "over 8,388")):
+        with pytest.raises(HloserveError, match=named):
+            piped(data)
+
+
+@pytest.fixture
+def chatted(run, llm, monkeypatch):
+    """Types lines into `chat`, and gives the texts of the messages in each prompt."""
+    asked, stream = [], llm.stream
+
+    def watched(chat, params):
+        asked.append([message["content"] for message in chat.messages])
+        return stream(chat, params)
+
+    def chat(*lines):
+        monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+        assert run("chat", "model")[0] == 0
+        return asked
+
+    monkeypatch.setattr(llm, "stream", watched)
+    monkeypatch.setattr("hloserve.cli.chat_command.load_llm", lambda *_, **__: nullcontext(llm))
+    return chat
+
+
+@pytest.mark.parametrize(
+    ("lines", "prompts"),
+    [
+        (["/system Be\\", "kind", "/help", "/nope", "a", "/exit", "b"], [["Be\nkind", "a"]]),
+        (['"""', "  a", "", '/exit"""'], [["  a\n\n/exit"]]),
+        (['"""/clear"""'], [["/clear"]]),
+        (["/system a", "/system", "/tmp is full\\"], [["/tmp is full"]]),
+    ],
+)
+def test_chat_reads_commands_and_messages_of_several_lines(chatted, lines, prompts):
+    assert chatted(*lines) == prompts
+
+
+def test_chat_forgets_its_oldest_turns_and_goes_on_when_the_context_fills(chatted):
+    questions = [letter * 100 for letter in "abcdefghijkl"]
+    prompts = chatted("/system Kept", *questions)
+    assert [(prompt[0], prompt[-1]) for prompt in prompts] == [("Kept", q) for q in questions]
+    for number, prompt in enumerate(prompts[1:], 2):
+        assert prompt[1::2] == questions[:number][-len(prompt) // 2 :] and len(prompt) > 2
+    assert questions[0] not in prompts[-1]
+
+
+@pytest.mark.slow
+def test_chat_on_a_terminal_recalls_what_an_earlier_one_typed(tiny_bundle, tmp_path):
+    history = tmp_path / "hloserve/chat_history"
+    for keys in (b"/nope\n", b"\x1b[A\n"):
+        ours, theirs = os.openpty()
+        env = os.environ | {"XDG_STATE_HOME": str(tmp_path), "TERM": "xterm"}
+        ends = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+        with subprocess.Popen([*HLOSERVE, "chat", tiny_bundle, *FLAGS], env=env, **ends) as chat:
+            os.close(theirs)
+            shown = b""
+            for awaited, typed in ((b"> ", keys), (b"/nope is no command", b"/exit\n")):
+                while awaited not in shown:
+                    assert select.select([ours], [], [], 60)[0] or chat.kill(), shown
+                    shown += os.read(ours, 4096)
+                os.write(ours, typed)
+            assert chat.wait(60) == 0
+        os.close(ours)
+    assert history.stat().st_mode & 0o777 == 0o600
 
 
 def test_batch_reports_bad_lines_by_number_and_keeps_the_rest(run, tiny_bundle, expected, tmp_path):

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import hloserve
 from hloserve.kernels.cpu.library import supported_builds
+from hloserve.serving.server.page.routes import FILES
 
 MODEL, PROMPT = sys.argv[1:]
 
 package = Path(hloserve.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists()
+assert all(path.is_file() for path in FILES.values()), "the chat page is missing"
 assert importlib.metadata.version("hloserve") == hloserve.__version__
 assert not any(map(importlib.util.find_spec, ("torch", "transformers")))
 

@@ -60,26 +60,27 @@ class Answer(Response):
 
     async def _generate(self, send: Send) -> Response | None:
         """Returns a whole response, or sends events and returns `None`."""
-        with await self._service.prepare(self._start, self._request) as stream:
-            self._record.prompt_tokens = sum(len(j.request.prompt_token_ids) for j in stream.jobs)
-            writer = self._make_writer(stream.jobs)
+        stream, writer = await self._service.prepare(self._start, self._request)
+        with stream:
             if self._body.stream:
                 await self._send_events(stream, writer, send)
                 return None
             choices = [choice async for choice in stream]
             return await run_in_threadpool(self._whole, writer, choices)
 
-    def _start(self, preparation: Preparation) -> Stream:
+    def _start(self, preparation: Preparation) -> tuple[Stream, Writer]:
         llm, measure = self._service.llm, self._service.metrics.observer()
+        jobs = build_jobs(llm.jobs, self._body, self._params, preparation, self._service.defaults)
+        writer = self._make_writer(jobs)
 
         def observe(prompt_index: int, output: Output) -> None:
-            measure(prompt_index, output)
-            self._record.observe(prompt_index, output)
+            for observer in (measure, self._record.observe, writer.observe):
+                observer(prompt_index, output)
 
-        jobs = build_jobs(llm.jobs, self._body, self._params, preparation, self._service.defaults)
-        return llm.submit(
-            jobs, whole=not self._body.stream, observer=observe, preparation=preparation
-        )
+        whole = not self._body.stream
+        stream = llm.submit(jobs, whole=whole, observer=observe, preparation=preparation)
+        self._record.prompt_tokens = sum(len(job.request.prompt_token_ids) for job in jobs)
+        return stream, writer
 
     def _whole(self, writer: Writer, choices: list[Choice]) -> Response:
         for choice in choices:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
+from hloserve.runtime.requests.outputs import Output
 from hloserve.serving.reply.results import Choice
 from hloserve.serving.server.bodies import Object
 from hloserve.serving.server.errors import Failure
@@ -16,6 +17,9 @@ class Writer(ABC):
 
     @abstractmethod
     def whole(self, choices: Sequence[Choice]) -> Object: ...
+
+    def observe(self, prompt_index: int, output: Output) -> None:  # noqa: B027
+        """Sees what each step made for a choice, on the engine's thread."""
 
     def opening(self) -> bytes:
         """The events that need not wait for the first token."""

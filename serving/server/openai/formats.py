@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Sequence
 
+from hloserve.runtime.requests.outputs import Output
 from hloserve.serving.dialects.tool_parser import ToolCall
 from hloserve.serving.reply.reader import Job
 from hloserve.serving.reply.results import Choice, Logprob
@@ -33,8 +34,11 @@ class Format(Writer):
         }
         self._begun: set[int] = set()
         self._prompt_tokens = sum(len(job.request.prompt_token_ids) for job in jobs)
-        self._completion_tokens = self._reasoning_tokens = 0
+        self._completion_tokens = self._reasoning_tokens = self._draft_tokens = 0
         self._cached_tokens: dict[int, int] = {}
+
+    def observe(self, prompt_index: int, output: Output) -> None:
+        self._draft_tokens += len(output.token_ids[1:])  # a step makes only one token of its own
 
     def whole(self, choices: Sequence[Choice]) -> Object:
         ordered = sorted(choices, key=self._index)
@@ -104,7 +108,10 @@ class Format(Writer):
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
-            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "completion_tokens_details": {
+                "reasoning_tokens": self._reasoning_tokens,
+                "accepted_prediction_tokens": self._draft_tokens,
+            },
         }
 
 

@@ -9,9 +9,8 @@ from hloserve.serving.reply.reader import Job
 from hloserve.serving.server.bodies import Object
 from hloserve.serving.server.errors import Failure
 from hloserve.serving.server.generation.blocks import Block, BlockWriter
-from hloserve.serving.server.responses.items import item_id, part_of
+from hloserve.serving.server.responses.items import item_id
 from hloserve.serving.server.responses.schemas import ResponsesRequest
-from hloserve.serving.server.responses.store import Store
 from hloserve.serving.server.responses.tools import custom_input
 
 # For each type of item: how its id starts, what its events are called, and the field that grows.
@@ -26,11 +25,8 @@ _ECHOED |= {"parallel_tool_calls", "max_output_tokens", "reasoning"}
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(
-        self, store: Store, request: ResponsesRequest, jobs: Sequence[Job], model: str
-    ) -> None:
+    def __init__(self, request: ResponsesRequest, jobs: Sequence[Job], model: str) -> None:
         super().__init__(jobs)
-        self._store = store
         self._request = request
         self._numbers = itertools.count()
         self._output: list[Object] = []
@@ -98,9 +94,7 @@ class ResponseWriter(BlockWriter):
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": self._prompt_tokens + self._output_tokens,
         }
-        if self._request.store:
-            parts = [*self._request.conversation_parts, *map(part_of, self._output)]
-            self._store.put(response, parts)
+        self._request.keep(response)
         return response
 
     def _response(self, status: str) -> Object:

@@ -1,7 +1,5 @@
 """The routes of OpenAI's Responses."""
 
-from functools import partial
-
 from fastapi import FastAPI, Request
 from starlette.responses import Response
 
@@ -19,7 +17,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/responses")
     async def responses(request: Request, body: ResponsesRequest) -> Response:
-        return Answer(service, request, body.with_store(store), partial(ResponseWriter, store))
+        return Answer(service, request, body.with_store(store), ResponseWriter)
 
     @app.post("/v1/responses/input_tokens")
     async def count_input_tokens(request: Request, body: ResponsesRequest) -> Response:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from hloserve.common.errors import HloserveError
 from hloserve.serving.limits import check_values
@@ -23,7 +23,7 @@ from hloserve.serving.server.generation.unsupported import (
     UNSUPPORTED_FOR_ONE_MESSAGE,
     refuse_unsupported,
 )
-from hloserve.serving.server.responses.items import input_parts
+from hloserve.serving.server.responses.items import input_parts, part_of
 from hloserve.serving.server.responses.store import Store
 from hloserve.serving.server.responses.tools import Tool, chat_choice, read_tools
 
@@ -59,7 +59,7 @@ class ResponsesRequest(GenerationRequest, TemplateFields):
     include: Strings = []
     metadata: Object = {}
 
-    _store: Store
+    _store: Store = PrivateAttr(default_factory=Store)
 
     @model_validator(mode="after")
     def _refuse_nested(self) -> Self:
@@ -69,11 +69,16 @@ class ResponsesRequest(GenerationRequest, TemplateFields):
         return self
 
     def with_store(self, store: Store) -> Self:
+        """Without one, the request has a store of its own, and so nothing to refer to."""
         self._store = store
         return self
 
+    def keep(self, response: Object) -> None:
+        if self.store:
+            self._store.put(response, [*self._conversation, *map(part_of, response["output"])])
+
     @cached_property
-    def conversation_parts(self) -> list[Object]:
+    def _conversation(self) -> list[Object]:
         """All but the instructions, which a later response does not inherit."""
         items = self.input
         if isinstance(items, str):
@@ -88,11 +93,11 @@ class ResponsesRequest(GenerationRequest, TemplateFields):
         return read_tools(self.tools)
 
     def prompts(self) -> Sequence[Prompt]:
-        if not self.conversation_parts:
+        if not self._conversation:
             raise HloserveError("input is empty; give a text, or a list of items")
         opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
         chat = Chat(
-            join_turns([*opening, *self.conversation_parts]),
+            join_turns([*opening, *self._conversation]),
             tools=[tool.function for tool in self.named_tools.values()],
             tool_choice=chat_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,

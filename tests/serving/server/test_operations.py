@@ -57,6 +57,8 @@ def test_models_and_version_are_listed(server):
         ("/v1/completions", b'{"prompt": "a", "temperature": NaN}', {}, 400),
         pytest.param("/v1/completions", b"[" * 100_000, {}, 400, id="nested"),
         pytest.param("/v1/completions", b"[]" * 600_000, {}, 413, id="brackets"),
+        pytest.param("/v1/completions", b"1," * (2**20 + 1), {}, 413, id="values"),
+        pytest.param("/v1/completions", rb'"\\":' * (2**17 + 1), {}, 413, id="fields"),
         ("/v1/completions", b"{}", {"Content-Type": "text/plain"}, 415),
         ("/v1/completions", b"{}", {"Content-Length": str(2**30)}, 413),
         ("/v1/completions", iter([b" " * 2**20] * 9), {}, 413),
@@ -67,6 +69,24 @@ def test_models_and_version_are_listed(server):
 def test_every_error_has_openais_shape(server, path, body, headers, status):
     actual, reply = server.call(path, body, **headers)
     assert (actual, sorted(reply["error"])) == (status, ["code", "message", "param", "type"])
+
+
+def test_punctuation_in_a_text_counts_toward_no_limit(server):
+    body = {"prompt": "a", "note": '\\"{[:,' * 2**17, "path": "\\", "other": "{" * 2**18}
+    assert server.call("/tokenize", body)[1]["tokens"] == [97]
+
+
+def test_usage_counts_the_drafts_that_the_engine_accepted(server):
+    name = "vllm:spec_decode_num_accepted_tokens_total"
+
+    def draft():
+        before = server.metric(name)
+        usage = complete(server, "a" * 40, logit_bias={97: 100}, max_tokens=200).usage
+        accepted = usage.completion_tokens_details.accepted_prediction_tokens
+        assert accepted == server.metric(name) - before
+        return accepted
+
+    wait_until(draft)  # drafting pauses where it has not paid
 
 
 def test_body_saved_with_a_byte_order_mark_is_read(server):

@@ -5,7 +5,7 @@ import re
 from contextlib import closing
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hloserve.serving.server.anthropic.schemas import MessagesRequest
@@ -127,7 +127,7 @@ ITEM = st.fixed_dictionaries(
 )
 
 
-@QUICK
+@settings(QUICK, max_examples=40)
 @given(st.sampled_from([RESPONSES, MESSAGES]), st.dictionaries(FIELDS, JSON, max_size=2), ITEM)
 def test_no_value_of_any_field_or_item_gives_a_500(server, path, fields, item):
     turn = item if path == RESPONSES else {"role": item["role"], "content": [item]}

@@ -27,7 +27,7 @@ def respond(server, cue, stream=False, **fields):
 
 
 def prompt_of(llm, **fields):
-    return prompt_text(llm, ResponsesRequest(**fields).with_store(Store()))
+    return prompt_text(llm, ResponsesRequest(**fields))
 
 
 @BOTH_WAYS
