@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hloserve.common.cache import ArtifactCache, Holder, mark_damaged
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import PROGRAM_FILES, WEIGHTS_FILE
+from hloserve.hlo_tools.contract import DRAFT_FILE, PROGRAM_FILES, WEIGHTS_FILE
 from hloserve.hlo_tools.manifest import Manifest
 from hloserve.models.checkpoints.layout import TEXT_FILES, checked_block_size, is_bundle
 from hloserve.models.checkpoints.locate import downloaded_snapshot, local_folder
@@ -26,9 +26,10 @@ def resolve_bundle(model: str, block_size: int | None = None) -> Path:
     folder = local_folder(model)
     if folder and is_bundle(folder):
         manifest = Manifest.read(folder)
-        for name in manifest.files.keys() - {*PROGRAM_FILES, WEIGHTS_FILE}:
+        for name in manifest.files.keys() - {*PROGRAM_FILES, DRAFT_FILE, WEIGHTS_FILE}:
             if manifest.has_changed(name):
                 _report_edit(folder / name)
+        _report_images(manifest.lacks_images)
         return folder
     size = checked_block_size(block_size)
     return Holder.current().load(lambda: _unchanged(_cached_bundle(model, folder, size)))
@@ -37,6 +38,12 @@ def resolve_bundle(model: str, block_size: int | None = None) -> Path:
 @functools.cache
 def _report_edit(path: Path) -> None:
     logger.warning("%s has changed since the export, and is used as it is now", path)
+
+
+@functools.cache
+def _report_images(are_lacking: bool) -> None:
+    if are_lacking:
+        logger.info("Images and audio are off: only the checkpoint's text model is served")
 
 
 def _unchanged(bundle: Path) -> Path:
@@ -48,6 +55,7 @@ def _unchanged(bundle: Path) -> Path:
         raise
     for name in manifest.files:
         manifest.check_file(name)
+    _report_images(manifest.lacks_images)
     return bundle
 
 

@@ -8,7 +8,12 @@ from hloserve.kernels.cpu.library import Codec, load_library
 
 LINEAR = {"matrix": 0, "next": 0, "norm": -1, "bias": -1, "activation": 0, "epsilon": np.float32(0)}
 ATTENTION = {"q_offset": 0, "k_offset": 0, "v_offset": 0, "q_norm": -1, "k_norm": -1, "window": 0}
-ATTENTION |= {"epsilon": np.float32(0), "scale": np.float32(1)}
+ATTENTION |= {
+    "epsilon": np.float32(0),
+    "scale": np.float32(1),
+    "soft_cap": np.float32(0),
+    "sinks": -1,
+}
 
 
 def floats(*shape):
@@ -67,7 +72,13 @@ def test_linear_refuses_shapes_that_disagree(call, operands, result, changes, me
 @pytest.mark.parametrize(
     ("kernel", "operands", "results", "attributes", "message"),
     [
-        ("rotary", [floats(2, 12), floats(2, 8)], [floats(2, 12)], {}, "does not match its heads"),
+        (
+            "rotary",
+            [floats(2, 2, 6), floats(2, 8)],
+            [floats(2, 12)],
+            {},
+            "does not match its heads",
+        ),
         ("select_rows", [floats(3, 4), ints(0, 2)], [floats(2, 3)], {}, "width"),
         (
             "gated_activation",
