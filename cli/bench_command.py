@@ -110,7 +110,7 @@ def _read_load(path: str, llm: LLM, defaults: dict[str, Any]) -> Load:
             try:
                 body = read_request(line.parse(), defaults)
                 load.append((only_prompt(body, frame), body.sampling_params()))
-                if body.n > 1 or body.max_tokens == 0:
+                if body.sampling_params().n > 1 or body.max_tokens == 0:
                     raise HloserveError("bench times one reply a line; use --concurrency for more")
             except HloserveError as error:
                 raise HloserveError(f"line {line.number} of {path}: {error}") from None

@@ -20,7 +20,7 @@ _HELP = """\
 /clear        Forgets the conversation
 /help         Shows this
 /exit         Ends, as Ctrl-D does
-\"""           Opens and closes a message of several lines; so does \\ at the end of each but the last
+\"""           Opens and closes a message of several lines. A \\ at a line's end also goes on
 Ctrl-C stops a reply. The up arrow brings back what you typed, also in earlier chats."""
 _COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL)
 

@@ -1,9 +1,10 @@
 import io
 import json
 import os
-import select
+import readline
 import shutil
 import subprocess
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -11,7 +12,6 @@ import pytest
 from hloserve import LLM, Chat, HloserveError, SamplingParams
 from hloserve.cli.bench_command import Run
 from hloserve.common.cache import ArtifactCache, Holder
-from tests.serving.processes import HLOSERVE
 
 FLAGS = ["--max_tokens=12", "--seed=3", "--ignore_eos", "--num_blocks=64"]
 PARAMS = SamplingParams(max_tokens=12, seed=3, ignore_eos=True)
@@ -110,23 +110,25 @@ def test_chat_forgets_its_oldest_turns_and_goes_on_when_the_context_fills(chatte
 
 
 @pytest.mark.slow
-def test_chat_on_a_terminal_recalls_what_an_earlier_one_typed(tiny_bundle, tmp_path):
-    history = tmp_path / "hloserve/chat_history"
-    for keys in (b"/nope\n", b"\x1b[A\n"):
-        ours, theirs = os.openpty()
+def test_terminal_takes_pasted_lines_whole_and_recalls_what_an_earlier_chat_typed(tmp_path):
+    def entry(keys):
+        script = "from hloserve.cli.typing_in import *; print('got', next(typed_entries()))"
         env = os.environ | {"XDG_STATE_HOME": str(tmp_path), "TERM": "xterm"}
-        ends = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-        with subprocess.Popen([*HLOSERVE, "chat", tiny_bundle, *FLAGS], env=env, **ends) as chat:
+        ours, theirs = os.openpty()
+        with subprocess.Popen([sys.executable, "-c", script], env=env, stdin=theirs, stdout=theirs):
             os.close(theirs)
-            shown = b""
-            for awaited, typed in ((b"> ", keys), (b"/nope is no command", b"/exit\n")):
-                while awaited not in shown:
-                    assert select.select([ours], [], [], 60)[0] or chat.kill(), shown
-                    shown += os.read(ours, 4096)
-                os.write(ours, typed)
-            assert chat.wait(60) == 0
-        os.close(ours)
-    assert history.stat().st_mode & 0o777 == 0o600
+            with os.fdopen(ours, "r+b", buffering=0) as terminal:
+                shown = b""
+                while b"> " not in shown:
+                    shown += terminal.read(4096)
+                terminal.write(keys)
+                return next(line for line in terminal if b"got " in line).partition(b"got ")[2]
+
+    assert entry(b"one\n").startswith(b"('one',")
+    assert entry(b"\x1b[A more\n").startswith(b"('one more',")
+    if "GNU" in readline.__doc__:  # libedit cannot tell a paste from typing
+        assert entry(b"\x1b[200~a\nb\x1b[201~\n").startswith(rb"('a\nb',")
+    assert (tmp_path / "hloserve/chat_history").stat().st_mode & 0o777 == 0o600
 
 
 def test_batch_reports_bad_lines_by_number_and_keeps_the_rest(run, tiny_bundle, expected, tmp_path):

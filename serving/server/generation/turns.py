@@ -38,7 +38,7 @@ def join_turns(parts: Iterable[Object]) -> list[Object]:
             groups.append((role, []))
         groups[-1][1].append(part)
     turns = list(itertools.starmap(_turn, groups))
-    names = {}
+    names: dict[str | None, str] = {}
     for turn in turns:  # some templates show which tool a result is from
         names |= {call["id"]: call["function"]["name"] for call in turn.get("tool_calls", ())}
         if name := names.get(turn.get("tool_call_id")):

@@ -114,7 +114,7 @@ class ResponseWriter(BlockWriter):
         item: Object = {"id": self._id(block), "type": kind, "status": status}
         if block.kind != "call":
             item["content"] = [] if status == "in_progress" else [_part(block, block.text)]
-            return item | ({"role": "assistant"} if kind == "message" else {"summary": []})
+            return item | {"role": "assistant"} if kind == "message" else item | {"summary": []}
         tool = self._request.named_tools.get(block.name)
         item |= {"call_id": block.call_id, "name": tool.name if tool else block.name}
         if tool and tool.namespace:

@@ -33,7 +33,7 @@ class Store:
     def __init__(
         self, max_bytes: int = MAX_STORED_BYTES, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._entries = TTLCache(max_bytes, MAX_STORED_S, clock, _Entry.size)
+        self._entries: TTLCache[str, _Entry] = TTLCache(max_bytes, MAX_STORED_S, clock, _Entry.size)
         self._lock = threading.Lock()
 
     def put(self, response: Object, conversation: list[Object]) -> None:

@@ -7,14 +7,14 @@ let asking = null;
 function askForKey() {
   const dialog = byId("key-dialog");
   asking ??= new Promise((resolve, reject) => {
-    byId("key-reason").textContent = sessionStorage.key
+    byId("key-reason").textContent = sessionStorage.apiKey
       ? "That key was refused. API key"
       : "This server needs its API key";
     dialog.onclose = () => {
       const key = byId("key").value.trim();
       asking = null;
       byId("key").value = "";
-      if (key) resolve((sessionStorage.key = key));
+      if (key) resolve((sessionStorage.apiKey = key));
       else reject(new Error("This server needs its API key. Reload the page to enter it."));
     };
     dialog.showModal();
@@ -24,7 +24,7 @@ function askForKey() {
 
 async function request(path, body, signal) {
   for (;;) {
-    const key = sessionStorage.key;
+    const key = sessionStorage.apiKey;
     const response = await fetch(path, {
       method: body ? "POST" : "GET",
       headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) },
@@ -36,7 +36,7 @@ async function request(path, body, signal) {
       const reply = await response.json().catch(() => null); // a proxy's error is not JSON
       throw new Error(reply?.error?.message ?? `The server answered ${response.status}.`);
     }
-    if (key === sessionStorage.key) await askForKey();
+    if (key === sessionStorage.apiKey) await askForKey();
   }
 }
 

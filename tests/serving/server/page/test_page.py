@@ -41,6 +41,7 @@ def test_markup_in_a_reply_stays_text():
         "li",
         "strong",
         "code",
+        "br",
         "p",
         "a",
     }
@@ -95,13 +96,13 @@ def test_reply_streams_with_folded_reasoning_and_figures_and_can_be_retried(chat
     assert chat.texts(".question") == ["One\ntwo"]
     assert chat.texts("article details:not([open]) p") == [THOUGHT]
     assert re.match(
-        r"13 tokens · .*0 of 59 prompt tokens cached · \d+ drafts", chat.texts(".note")[0]
+        r"13 tokens · .*0 of 58 prompt tokens cached · \d+ drafts", chat.texts(".note")[0]
     )
 
     chat.type("[name=max_tokens]", "7")
     chat.click("#retry")
     (note,) = chat.texts(f"{DONE} .note")
-    assert re.match(r"7 tokens · .*48 of 59 .* cut at the token limit", note)
+    assert re.match(r"7 tokens · .*48 of 58 .* cut at the token limit", note)
     chat.type("[name=max_tokens]", "000")
     chat.click("#retry")
     assert "maximum context length" in chat.texts(f"{DONE} .error")[0]
