@@ -6,6 +6,7 @@ layer(
     order = [
         "server",
         "llm",
+        "tokenizer_view",
         "job_builder",
         "reply",
         "grammar",
