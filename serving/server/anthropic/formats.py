@@ -38,6 +38,9 @@ class MessageFormat(BlockWriter):
             "model": model,
         }
 
+    def keep_alive(self) -> bytes:
+        return self._encode({"type": "ping"})
+
     def ending(self) -> bytes:
         delta = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         return self._encode(delta, {"type": "message_stop"})

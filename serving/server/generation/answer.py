@@ -1,5 +1,6 @@
 """Answers one generation request, and stops it when its client goes away."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -25,6 +26,7 @@ from hloserve.serving.server.service import Service
 
 B = TypeVar("B", bound=GenerationRequest)
 
+KEEP_ALIVE_S = 10.0
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -91,11 +93,24 @@ class Answer(Response):
         return Response(to_json(reply), media_type="application/json")
 
     async def _send_events(self, stream: Stream, writer: Writer, send: Send) -> None:
+        is_silent = True
+
         async def send_some(events: bytes) -> None:
+            nonlocal is_silent
             if events:
+                is_silent = False
                 await send({"type": "http.response.body", "body": events, "more_body": True})
 
+        async def keep_alive() -> None:
+            """A long prompt is read in silence, and a call is held back until it is whole."""
+            nonlocal is_silent
+            while True:
+                await asyncio.sleep(KEEP_ALIVE_S)
+                await send_some(writer.keep_alive() if is_silent else b"")
+                is_silent = True
+
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        keeping_alive = asyncio.create_task(keep_alive())
         try:
             await send_some(writer.opening())
             async for piece in stream.paced(self._service.pause_s):
@@ -104,6 +119,8 @@ class Answer(Response):
         except Exception as error:
             failure = failure_of(error)
             self._record.status, ending = failure.status, writer.failure(failure)
+        finally:
+            keeping_alive.cancel()
         await send({"type": "http.response.body", "body": ending})
 
 

@@ -59,28 +59,32 @@ class BlockWriter(Writer):
             yield from self._begun()
         self._output_tokens += len(piece.token_ids)
         self._reasoning_tokens += piece.reasoning_tokens
-        for kind, text, call in _in_order(piece):
-            is_new = call.name is not None if call else not self._is_in(kind)
-            if is_new:
-                yield from self._open(kind, call)
-            if text:
-                self._blocks[-1].parts.append(text)
-                yield from self._grown(self._blocks[-1], text)
+        yield from self._add("reasoning", piece.reasoning)
+        yield from self._add("text", piece.text)
+        for call in piece.tool_calls:
+            yield from self._add("call", call.arguments, call)
         if piece.finish_reason:
             self._finish_reason, self._stop_reason = piece.finish_reason, piece.stop_reason
             has_answer = any(block.kind != "reasoning" for block in self._blocks)
             if not has_answer and (piece.finish_reason == "stop" or not self._blocks):
                 yield from self._open("text", None)  # an agent asks again until it has an answer
-            self._blocks[-1].is_cut = piece.finish_reason == "length"
-            yield from self._closed(self._blocks[-1])
+            last = self._blocks[-1]
+            last.is_cut = (
+                piece.finish_reason == "length" and last.kind != "call"
+            )  # calls come whole
+            yield from self._closed(last)
 
-    def _is_in(self, kind: Kind) -> bool:
-        return bool(self._blocks) and self._blocks[-1].kind == kind
+    def _add(self, kind: Kind, text: str, call: ToolCall | None = None) -> Iterator[Object]:
+        if text:
+            if call or not self._blocks or self._blocks[-1].kind != kind:
+                yield from self._open(kind, call)
+            self._blocks[-1].parts.append(text)
+            yield from self._grown(self._blocks[-1], text)
 
     def _open(self, kind: Kind, call: ToolCall | None) -> Iterator[Object]:
         if self._blocks:
             yield from self._closed(self._blocks[-1])
-        about = (call.id or "", call.name or "") if call else ("", "")
+        about = (call.id, call.name) if call else ("", "")
         self._blocks.append(Block(len(self._blocks), kind, *about))
         yield from self._opened(self._blocks[-1])
 
@@ -100,13 +104,3 @@ class BlockWriter(Writer):
     @abstractmethod
     def _finished(self) -> Object:
         """The whole response."""
-
-
-def _in_order(piece: Choice) -> Iterator[tuple[Kind, str, ToolCall | None]]:
-    """The rest of an open call comes before all else in its piece."""
-    yield from (("call", c.arguments, c) for c in piece.tool_calls if c.name is None)
-    if piece.reasoning:
-        yield "reasoning", piece.reasoning, None
-    if piece.text:
-        yield "text", piece.text, None
-    yield from (("call", c.arguments, c) for c in piece.tool_calls if c.name is not None)

@@ -28,6 +28,10 @@ class Writer(ABC):
     @abstractmethod
     def events(self, piece: Choice) -> bytes: ...
 
+    def keep_alive(self) -> bytes:
+        """What says nothing, and keeps a proxy or a client from giving up."""
+        return b": keep-alive\n\n"
+
     @abstractmethod
     def ending(self) -> bytes: ...
 

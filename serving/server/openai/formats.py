@@ -201,8 +201,6 @@ def _echo(job: Job, prompt: object) -> str:
 
 def _call(call: ToolCall, streamed: bool) -> Object:
     body: Object = {"index": call.index} if streamed else {}
-    if call.name is None:
-        return body | {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}
     return body | {"id": call.id, "type": "function", "function": function}
 

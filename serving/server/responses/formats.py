@@ -50,6 +50,11 @@ class ResponseWriter(BlockWriter):
         kinds = ("response.created", "response.in_progress")
         return self._encode(*({"type": kind, "response": response} for kind in kinds))
 
+    def keep_alive(self) -> bytes:
+        return self._encode(
+            {"type": "response.in_progress", "response": self._response("in_progress")}
+        )
+
     def ending(self) -> bytes:
         response = self._finished()
         return self._encode({"type": f"response.{response['status']}", "response": response})
@@ -69,14 +74,12 @@ class ResponseWriter(BlockWriter):
             yield self._event(block, "content_part.added", part=_part(block, ""))
 
     def _grown(self, block: Block, text: str) -> Iterator[Object]:
-        if self._type(block) != "custom_tool_call":  # its text is known only when the JSON ends
-            yield self._text_event(block, "delta", delta=text)
+        is_custom = self._type(block) == "custom_tool_call"
+        yield self._text_event(block, "delta", delta=custom_input(text) if is_custom else text)
 
     def _closed(self, block: Block) -> Iterator[Object]:
         item = self._item(block, "incomplete" if block.is_cut else "completed")
         name = _ITEMS[item["type"]][2]
-        if item["type"] == "custom_tool_call":
-            yield self._text_event(block, "delta", delta=item["input"])
         yield self._text_event(block, "done", **{name: item.get(name, block.text)})
         if block.kind != "call":
             yield self._event(block, "content_part.done", part=item["content"][0])

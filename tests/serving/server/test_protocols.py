@@ -1,16 +1,21 @@
 """What holds on every protocol."""
 
+import asyncio
 import json
 import re
 from contextlib import closing
 
 import pytest
+from anthropic import Anthropic
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hloserve.serving.reply.stream import Stream
 from hloserve.serving.server.anthropic.schemas import MessagesRequest
 from hloserve.serving.server.responses.schemas import ResponsesRequest
 from tests.serving.processes import KEY, wait_until
+from tests.serving.scripted import WIDE, WIDE_TEXT
+from tests.serving.server.calls import chat, cued, deltas
 from tests.serving.server.fixtures import JSON, served_here
 from tests.serving.splits import QUICK
 
@@ -90,6 +95,29 @@ def test_failure_in_a_stream_is_its_last_event(llm, monkeypatch, path, last):
         counted = local.call("/metrics")[1]
     assert (status, re.findall(r"^event: (.*)", events, re.M)[-1]) == (200, last)
     assert f'path="{path}",status="500"}} 1.0' in counted
+
+
+def test_silent_stream_is_kept_alive_in_a_way_that_each_client_passes_over(llm, monkeypatch):
+    paced = Stream.paced
+
+    async def late(stream, pause_s):
+        for _ in range(9):
+            await asyncio.sleep(0.002)
+        async for piece in paced(stream, pause_s):
+            yield piece
+
+    monkeypatch.setattr(Stream, "paced", late)
+    monkeypatch.setattr("hloserve.serving.server.generation.answer.KEEP_ALIVE_S", 0.001)
+    user, fields = [{"role": "user", "content": "Hi"}], {"model": "tiny", **cued(WIDE)}
+    with served_here(llm) as local, Anthropic(base_url=local.url, api_key=KEY) as anthropic:
+        sent = [local.call(p, body_for(p, stream=True))[1] for p in (CHAT, RESPONSES, MESSAGES)]
+        with local.client.responses.stream(input="Hi", **fields) as events:
+            assert events.get_final_response().output_text == WIDE_TEXT
+        with anthropic.messages.stream(messages=user, max_tokens=9, **fields) as events:
+            assert events.get_final_text() == WIDE_TEXT
+        assert "".join(deltas(chat(local, WIDE, stream=True))) == WIDE_TEXT
+    marks = [": keep-alive", "event: response.in_progress", "event: ping"]
+    assert all(text.count(mark) > 1 for text, mark in zip(sent, marks, strict=True))
 
 
 def test_request_has_one_line_with_its_id_and_counts_and_none_of_its_text(server):

@@ -48,7 +48,8 @@ export async function* chunks(path, body, signal) {
   for (let rest = "", read; !(read = await reader.read()).done; ) {
     const events = (rest + read.value).split("\n\n");
     rest = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    for (const event of events.filter((each) => each.startsWith("data: "))) {
+      const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);

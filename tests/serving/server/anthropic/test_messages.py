@@ -99,7 +99,7 @@ def test_each_end_has_its_stop_reason(client, stream):
 def test_call_that_is_cut_short_is_no_tool_use(client, stream):
     message = ask(client, CALL, stream, tools=TOOLS, max_tokens=4)
     assert message.stop_reason == "max_tokens"
-    assert stream or [block.type for block in message.content] == ["text"]
+    assert [block.type for block in message.content] == ["text"]
 
 
 def test_forced_tool_and_output_format_hold(client):
