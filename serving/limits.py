@@ -15,6 +15,7 @@ MAX_NESTING = 64
 MAX_VALUES = 2**17
 MAX_MESSAGES = 4096
 MAX_TOOLS = 256
+MAX_TOOL_NAME_CHARS = 256  # where the server repeats one: for each result, or inside a namespace
 MAX_GRAMMAR_CHARS = 256 * 2**10
 MAX_LOGPROB_ENTRIES = 2**20  # in one HTTP reply: for all its prompts, and again for all its choices
 MAX_TOKENIZE_TOKENS = 2**17  # for /tokenize and /detokenize, if max_model_len is smaller

@@ -21,8 +21,12 @@ _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 logger = logging.getLogger(__name__)
 
 
-class UnknownModel(HTTPException):
-    """Clients tell it from an unknown path by its code."""
+class CodedError(HTTPException):
+    """Clients tell it from others of its status by its code."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(status, message)
+        self.code = code
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ def failure_of(error: Exception) -> Failure:
     headers: Mapping[str, str] | None = None
     if isinstance(error, HTTPException):
         status, message, headers = error.status_code, error.detail, error.headers
-        code = "model_not_found" if isinstance(error, UnknownModel) else _CODES.get(status)
+        code = error.code if isinstance(error, CodedError) else _CODES.get(status)
     elif isinstance(error, RequestValidationError):
         status, (message, param) = 400, describe_errors(error.errors())
     elif isinstance(error, ContextLengthError):

@@ -16,7 +16,7 @@ from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.prompt.prompts import Prompt
 from hloserve.serving.server.bodies import ModelBody, Object
 from hloserve.serving.server.defaults import Defaults
-from hloserve.serving.server.errors import CLIENT_LEFT, UnknownModel
+from hloserve.serving.server.errors import CLIENT_LEFT, CodedError
 from hloserve.serving.server.guards import Admission, while_connected
 from hloserve.serving.server.metrics import Metrics
 
@@ -80,5 +80,6 @@ class Service:
         """Returns the name to answer under."""
         if body.model and body.model not in self.model_names:
             served = self.model_names[0]
-            raise UnknownModel(404, f"model {body.model!r:.200} is not served here; use {served!r}")
+            message = f"model {body.model!r:.200} is not served here; use {served!r}"
+            raise CodedError(404, "model_not_found", message)
         return body.model or self.model_names[0]

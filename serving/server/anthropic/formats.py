@@ -23,7 +23,8 @@ def error_shape(failure: Failure) -> Object:
     # Clients know an overflow by these words.
     lead = "prompt is too long. " if failure.code == CONTEXT_LENGTH_EXCEEDED else ""
     kind = _ERROR_TYPES.get(failure.status, failure.type)
-    return {"type": "error", "error": {"type": kind, "message": lead + failure.message}}
+    details = {"details": {"error_code": failure.code}} if failure.code else {}
+    return {"type": "error", "error": {"type": kind, "message": lead + failure.message, **details}}
 
 
 class MessageFormat(BlockWriter):

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from hloserve.common.errors import HloserveError
 from hloserve.serving.limits import MAX_MESSAGES, check_values
 from hloserve.serving.prompt.prompts import Chat, Prompt
 from hloserve.serving.server.anthropic.content import message_parts, system_parts
 from hloserve.serving.server.bodies import Body, Object
+from hloserve.serving.server.errors import CodedError
 from hloserve.serving.server.generation.schemas import (
     GenerationRequest,
     ResponseFormat,
@@ -32,7 +33,7 @@ class Message(Body):
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: str = "summarized"
 
 
 class ToolChoice(Body):
@@ -59,7 +60,6 @@ class MessagesRequest(GenerationRequest, TemplateFields):
         "context_management": ({}, {"edits": []}, {"edits": [_KEEP_THINKING]}),
         "mcp_servers": ([],),
         "resumption": (),
-        "thread": (),
     }
 
     messages: Annotated[list[Message], Field(fail_fast=True, min_length=1, max_length=MAX_MESSAGES)]
@@ -70,6 +70,14 @@ class MessagesRequest(GenerationRequest, TemplateFields):
     stop_sequences: Strings = []
     output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat | None = None  # where it stood during its beta
+
+    @model_validator(mode="after")
+    def _refuse_thread(self) -> Self:
+        """At this code, the SDK's tool runner goes on by sending the whole conversation."""
+        if "thread" in (self.model_extra or {}):
+            message = "thread is not supported; leave it out, and send all the messages"
+            raise CodedError(400, "thread_unsupported_request", message)
+        return self
 
     def prompts(self) -> Sequence[Prompt]:
         contents = [message.content for message in self.messages]

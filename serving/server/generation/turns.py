@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+from hloserve.common.errors import HloserveError
+from hloserve.serving.limits import MAX_TOOL_NAME_CHARS
 from hloserve.serving.server.bodies import Object
 
 _BETWEEN = "\n\n"
@@ -16,8 +18,14 @@ def function_tool(tool: Object, parameters: Any) -> Object:
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
 
 
+def checked_name(name: str) -> str:
+    if len(name) > MAX_TOOL_NAME_CHARS:
+        raise HloserveError(f"the tool name {name!r:.40} is over {MAX_TOOL_NAME_CHARS} characters")
+    return name
+
+
 def call_part(call_id: str, name: str, arguments: Any) -> Object:
-    call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
+    call = {"id": call_id, "function": {"name": checked_name(name), "arguments": arguments}}
     return {"role": "assistant", "tool_calls": [call]}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from hloserve.common.errors import HloserveError
 from hloserve.serving.server.bodies import Object
-from hloserve.serving.server.generation.turns import function_tool
+from hloserve.serving.server.generation.turns import checked_name, function_tool
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Tool:
 def full_name(item: Object) -> str:
     """The name that the model knows, of a tool, a call or a choice of one."""
     namespace, name = item.get("namespace"), item.get("name")
-    return f"{namespace}__{name}" if namespace else str(name)
+    return checked_name(f"{namespace}__{name}" if namespace else str(name))
 
 
 def read_tools(tools: Sequence[Object]) -> dict[str, Tool]:

@@ -72,6 +72,21 @@ def test_reasoning_is_a_thinking_block_and_is_counted(client, stream):
     assert (hidden.content[0].thinking, hidden.content[1].text) == ("", ANSWER)
 
 
+def test_sdks_tool_runner_goes_on_without_the_thread_that_it_asks_for(client):
+    cities = []
+
+    @anthropic.beta_tool
+    def weather(city: str):
+        cities.append(city)
+        return "Fine"
+
+    tools = [weather, anthropic.beta_tool(lambda: "Noon", name="clock")]
+    fields = {"model": "tiny", "max_tokens": 99, "messages": [USER], "max_iterations": 2}
+    first, second = client.beta.messages.tool_runner(tools=tools, **fields, **cued(CALL))
+    assert cities[0] == "北京"
+    assert second.usage.cache_read_input_tokens > first.usage.input_tokens - 48
+
+
 def test_budget_closes_the_reasoning(client):
     message = ask(client, THINK, thinking={"type": "enabled", "budget_tokens": 2})
     assert (

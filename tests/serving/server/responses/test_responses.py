@@ -165,6 +165,7 @@ def test_opening_instructions_are_one_system_message_and_later_ones_stay_in_plac
     ("fields", "named"),
     [
         ({"tools": [{"type": "web_search"}]}, r"tools\[0\] is the hosted tool 'web_search'"),
+        ({"tools": [{"type": "namespace", "name": "a" * 250, "tools": TOOLS}]}, "over 256"),
         ({"tools": TOOLS * 2}, "two tools"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice"),
         ({"input": [{"type": "computer_call", "id": "a"}]}, "computer_call"),
