@@ -25,9 +25,16 @@ from hloserve.serving.server.generation.unsupported import UNSUPPORTED_FOR_ONE_M
 _KEEP_THINKING = {"type": "clear_thinking_20251015", "keep": "all"}  # Claude Code sends it
 
 
+class OutputConfig(Body):
+    effort: str | None = None
+    format: ResponseFormat | None = None
+
+
 class Message(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Any]
+    content: str | list[Any] = []
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: OutputConfig = OutputConfig()
 
 
 class Thinking(Body):
@@ -45,11 +52,6 @@ class ToolChoice(Body):
         if self.type == "tool":
             return {"type": "function", "function": {"name": self.name}}
         return "required" if self.type == "any" else self.type
-
-
-class OutputConfig(Body):
-    effort: str | None = None
-    format: ResponseFormat | None = None
 
 
 class MessagesRequest(GenerationRequest, TemplateFields):
@@ -83,8 +85,10 @@ class MessagesRequest(GenerationRequest, TemplateFields):
         contents = [message.content for message in self.messages]
         check_values("system, messages and tools", [self.system, contents, self.tools])
         parts = list(system_parts(self.system))
+        asked_at = max((i for i, m in enumerate(self.messages) if m.role == "user"), default=0)
         for index, message in enumerate(self.messages):
-            parts += message_parts(message.role, message.content, f"messages[{index}].content")
+            if message.clear_at == "never" or index >= asked_at:
+                parts += message_parts(message.role, message.content, f"messages[{index}].content")
         turns = join_turns(parts)
         last = turns[-1] if turns else {}
         is_begun = last.get("role") == "assistant" and not last["tool_calls"]
@@ -102,7 +106,8 @@ class MessagesRequest(GenerationRequest, TemplateFields):
 
     def _thinking(self) -> Object:
         """In this protocol a model thinks only if it is asked to."""
-        effort = self.output_config.effort
+        efforts = (each.output_config.effort for each in reversed(self.messages))
+        effort = next(filter(None, efforts), self.output_config.effort)
         variables = {"reasoning_effort": effort} if effort else {}
         is_asked = self.thinking is not None and self.thinking.type != "disabled"
         return variables | {"enable_thinking": is_asked} | super()._thinking()

@@ -9,7 +9,8 @@ from hloserve.serving.limits import MAX_MARKDOWN_CHARS
 
 Node = str | list[Any]  # a text, or `[tag, attributes, children]`
 
-_PARSER = MarkdownIt("js-default", {"maxNesting": 20}).disable("image")  # it takes no HTML
+# It takes no HTML. A reference would let one long URL be repeated thousands of times.
+_PARSER = MarkdownIt("js-default", {"maxNesting": 20}).disable(["image", "reference"])
 _SAFE_LINK = re.compile(r"(https?|mailto):", re.IGNORECASE)
 _MAX_DEPTH = 48  # emphasis nests past the parser's own limit
 

@@ -132,6 +132,15 @@ def test_last_assistant_message_is_continued(client):
     assert ask(client, "", messages=messages).content[0].text == WIDE_TEXT
 
 
+def test_system_message_can_last_one_turn_and_set_the_effort():
+    passing = {"role": "system", "clear_at": "next_user_message"}
+    messages = [USER, passing | {"content": "Old"}, USER, passing | {"content": "New"}]
+    messages.append({"role": "system", "output_config": {"effort": "low"}})
+    (chat,) = MessagesRequest(messages=messages, output_config={"effort": "max"}).prompts()
+    assert [turn["content"] for turn in chat.messages] == ["Hi\n\nHi\n\nNew"]
+    assert chat.chat_template_kwargs["reasoning_effort"] == "low"
+
+
 def test_billing_line_and_later_system_messages_leave_the_prefix_as_it_was(llm):
     call = {"type": "tool_use", "id": "1", "name": "clock", "input": {}}
     result = {"type": "tool_result", "tool_use_id": "1", "content": [text("No")], "is_error": True}
