@@ -6,6 +6,7 @@ FORMAT_VERSION = 2  # of bundles
 MANIFEST_FILE = "manifest.json"  # the format version, and checksums
 WEIGHTS_FILE = "weights.safetensors"
 PROGRAM_FILES = ("program.mlirbc", "program.mlir", "program.hlo", "program.hlo.pb")
+ENCODING_FILE = "encoding.json"  # how an encoder's texts become its input
 DRAFT_FILE = "draft.mlirbc"  # a second program over the same weights: a multi-token head
 
 NAME_ATTRIBUTE = "hloserve.name"  # a string on an entry parameter; wins over its location
@@ -31,6 +32,7 @@ class Role(enum.StrEnum):
     STATE_READS = "state_reads"
     STATE_WRITES = "state_writes"
     INPUT_EMBEDS = "input_embeds"
+    TOKEN_TYPE_IDS = "token_type_ids"
 
 
 class Result(enum.StrEnum):
@@ -38,6 +40,12 @@ class Result(enum.StrEnum):
 
     LOGITS = "logits"  # [L, vocab]
     HIDDEN = "hidden"  # [T, D]
+    # An encoder has one of these alone, and no caches. It gets each request whole.
+    EMBEDDING = "embedding"  # [L, D]
+    SCORE = "score"  # [L, 1]
+
+
+ENCODER_RESULTS = (Result.EMBEDDING, Result.SCORE)
 
 
 class CacheKind(enum.StrEnum):
@@ -58,7 +66,7 @@ CACHE_NAMES = {
     CacheKind.WINDOWED: "window_caches",
     CacheKind.STATE: "state_caches",
 }
-OPTIONAL_ROLES = frozenset([Role.INPUT_EMBEDS]).union(*CACHE_ROLES.values())
+OPTIONAL_ROLES = frozenset([Role.INPUT_EMBEDS, Role.TOKEN_TYPE_IDS]).union(*CACHE_ROLES.values())
 MAX_DRAFT_SLOTS = 8  # that one step's drafts may take, since each evicts a saved state
 
 

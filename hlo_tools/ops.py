@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools import reference, reference_attention, reference_state
+from hloserve.hlo_tools import reference, reference_attention, reference_encoder, reference_state
 from hloserve.hlo_tools.contract import Role, Shard
 from hloserve.hlo_tools.signature import DTYPES, FLOATS
 
@@ -94,6 +94,8 @@ class Op(enum.StrEnum):
         "f32 T [H] D",
         {Shard.NONE: "H"},
     )
+    LAYER_NORM = reference.layer_norm, "x: f32 T D, weight: weight D, bias?: weight D", "f32 T D"
+    ACTIVATE = reference.activate, "x: f32 T N", "f32 T N", {Shard.NONE: "N"}
     ROTARY_TABLE = (
         reference.rotary_table,
         "positions: i32 T, inverse_frequencies: f32 F",
@@ -118,6 +120,11 @@ class Op(enum.StrEnum):
         f"q: f32 T H D, latent: f32 T D, pool: f16 num_blocks block_size 1 1 D, {_PAGES}",
         "f32 T H V",
         {Shard.HEAD: "H"},
+    )
+    SELF_ATTENTION = (
+        reference_encoder.self_attention,
+        "q: f32 T H D, k: f32 T KH D, v: f32 T KH D, query_start_loc: i32 R+1",
+        "f32 T H D",
     )
     CAUSAL_CONVOLUTION = (
         reference_state.causal_convolution,
@@ -149,6 +156,11 @@ class Op(enum.StrEnum):
         {Shard.EXPERT: "I"},
     )
     SELECT_ROWS = reference.select_rows, "x: f32 T D, logits_indices: i32 L", "f32 L D"
+    POOL_ROWS = (
+        reference_encoder.pool_rows,
+        "x: f32 T D, logits_indices: i32 L, query_start_loc: i32 R+1",
+        "f32 L D",
+    )
 
     @classmethod
     def named(cls, name: str) -> "Op":
@@ -163,6 +175,15 @@ class Op(enum.StrEnum):
     def pool(self) -> int | None:
         """Which operand it is."""
         return next((i for i, form in enumerate(self.operands) if form.name == "pool"), None)
+
+    @property
+    def selects(self) -> bool:
+        """Whether its result has a row for each of `logits_indices`."""
+        return self.result.axes[0] == "L"
+
+    @property
+    def needs_whole_requests(self) -> bool:
+        return self.pool is None and any(f.name == Role.QUERY_START_LOC for f in self.operands)
 
     @property
     def has_state(self) -> bool:

@@ -11,6 +11,7 @@ CLAMP = 7.0
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu": lambda x: x * (0.5 + 0.5 * lax.erf(x * 0.5**0.5)),
     "clamped_silu": lambda x: jnp.minimum(x, CLAMP) * jax.nn.sigmoid(1.702 * jnp.minimum(x, CLAMP)),
 }
 
@@ -41,6 +42,11 @@ def rms_norm(x: Array, weight: Array | None = None, *, epsilon: float, offset: f
     return x * (_f32(weight) + offset if offset else _f32(weight))
 
 
+def layer_norm(x: Array, weight: Array, bias: Array | None = None, *, epsilon: float) -> Array:
+    x = rms_norm(x - x.mean(axis=-1, keepdims=True), weight, epsilon=epsilon)
+    return x if bias is None else x + _f32(bias)
+
+
 def rotary_table(positions: Array, inverse_frequencies: Array, *, scale: float) -> Array:
     angles = _f32(positions)[:, None] * inverse_frequencies
     return scale * jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
@@ -58,6 +64,10 @@ def gated_activation(gate: Array, up: Array, *, activation: str) -> Array:
     if activation == "clamped_silu":
         up = jnp.clip(up, -CLAMP, CLAMP) + 1
     return ACTIVATIONS[activation](gate) * up
+
+
+def activate(x: Array, *, activation: str) -> Array:
+    return ACTIVATIONS[activation](x)
 
 
 def select_rows(x: Array, indices: Array) -> Array:

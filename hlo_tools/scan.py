@@ -8,6 +8,7 @@ from hloserve.hlo_tools.bundle import WeightsFile
 from hloserve.hlo_tools.contract import (
     CACHE_NAMES,
     CACHE_ROLES,
+    ENCODER_RESULTS,
     OPTIONAL_ROLES,
     CacheKind,
     Result,
@@ -27,6 +28,7 @@ ROLE_TYPES = {
     Role.STATE_READS: "i32[R]",
     Role.STATE_WRITES: "i32[T]",
     Role.INPUT_EMBEDS: "f32[T,D]",
+    Role.TOKEN_TYPE_IDS: "i32[T]",
 }
 # For each role but the tables, the size that its length gives, and by how much it exceeds it.
 ROLE_LENGTHS = {
@@ -39,6 +41,7 @@ ROLE_LENGTHS = {
     Role.STATE_READS: ("R", 0),
     Role.STATE_WRITES: ("T", 0),
     Role.INPUT_EMBEDS: ("T", 0),
+    Role.TOKEN_TYPE_IDS: ("T", 0),
 }
 _MAX_LISTED = 8
 
@@ -57,6 +60,15 @@ class Scan:
     def logits_output(self) -> int | None:
         return self.outputs.get(Result.LOGITS)
 
+    @property
+    def result(self) -> Result:
+        """What the program is for."""
+        return next((name for name in ENCODER_RESULTS if name in self.outputs), Result.LOGITS)
+
+    @property
+    def main_output(self) -> int:
+        return self.outputs.get(self.result, 0)
+
 
 def scan(signature: Signature, weights_file: WeightsFile | None = None) -> Scan:
     kv_caches = tuple(p for p in signature.parameters if p.aliased_output is not None)
@@ -66,7 +78,10 @@ def scan(signature: Signature, weights_file: WeightsFile | None = None) -> Scan:
     outputs = _find_outputs(signature, kv_caches, sizes, violations)
     roles, disputed = _resolve_roles(others, weights_file or {}, sizes, violations)
     kinds = tuple(_kind(p, roles) for p in kv_caches)
-    _check_kv_caches(kv_caches, kinds, violations)
+    if signature.outputs not in ENCODER_RESULTS:
+        _check_kv_caches(kv_caches, kinds, violations)
+    elif kv_caches:
+        violations.append(f"it returns {signature.outputs}, so it can have no caches; donate none")
     _check_kinds(signature, kinds, roles, violations)
     taken = {p.index for p in (*roles.values(), *disputed)}
     weights = tuple(p for p in others if p.index not in taken)
@@ -169,9 +184,12 @@ def _find_outputs(
     aliased = {p.aliased_output for p in kv_caches}
     free = [index for index in range(len(signature.results)) if index not in aliased]
     names = str(signature.outputs or Result.LOGITS).split()
-    if Result.LOGITS not in names or not set(names) <= set(Result) or len(set(names)) < len(names):
+    main, *others = sorted(names, key=lambda name: name == Result.HIDDEN) or [""]
+    is_decoder = main == Result.LOGITS and others in ([], [Result.HIDDEN])
+    if not is_decoder and signature.outputs not in ENCODER_RESULTS:
         violations.append(
-            f"its outputs are named {signature.outputs!r}; name the logits, and maybe hidden"
+            f"its outputs are named {signature.outputs!r}; name the logits, and maybe hidden, or "
+            "else only an embedding or a score"
         )
         return {}
     if len(free) != len(names):
@@ -185,9 +203,12 @@ def _find_outputs(
     hidden = signature.results[outputs[Result.HIDDEN]] if Result.HIDDEN in outputs else None
     if hidden and (hidden.dtype != "f32" or len(hidden.dims) != 2):
         violations.append(f"the output hidden is {hidden}; return f32[T,D]")
-    type = signature.results[outputs[Result.LOGITS]]
-    if type.dtype not in FLOATS or len(type.dims) != 2 or not type.dims[1]:
+    type = signature.results[outputs[Result(main)]]
+    is_table = type.dtype in FLOATS and len(type.dims) == 2 and type.dims[1]
+    if is_decoder and not is_table:
         violations.append(f"the logits are {type}; return floats of shape [L, vocab]")
+    elif not is_table or (main == Result.SCORE and type.dims[1] != 1):
+        violations.append(f"the {main} is {type}; return floats [L, D], with D = 1 for a score")
     elif type.dims[0] is not None:
         sizes["L"] = type.dims[0]
     return outputs

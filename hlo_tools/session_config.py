@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import DEFAULT_BLOCK_SIZE, CacheKind, Role
+from hloserve.hlo_tools.contract import DEFAULT_BLOCK_SIZE, CacheKind, Result, Role
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.pool_sizes import Demand, Sizes, choose_sizes
 from hloserve.hlo_tools.program import Program
@@ -15,6 +15,8 @@ from hloserve.hlo_tools.signature import DTYPES, Parameter, Signature, TensorTyp
 CPU_STEP, ACCELERATOR_STEP = {"T": 512, "R": 64}, {"T": 2048, "R": 256}
 MIN_LOGITS = 64  # scoring a prompt advances this many tokens a step, at least
 MAX_STEP_SIZES = {"T": 1 << 16, "R": 1 << 12}
+_ONLY_FOR_DECODERS: tuple[str, ...] = ("max_tokens", "num_blocks", "slice_byte_size", "role", "kv_cache_batch_size")
+_ONLY_FOR_DECODERS += ("kv_cache_memory_bytes", "tensor_parallel_size")
 _QUANTIZED_BYTES = {"int8": 8.25 / 8, "int4": 5.25 / 8}  # int4 keeps its tables in 8 bits
 
 
@@ -44,6 +46,8 @@ class SessionConfig:
     kv_cache_batch_size: int
     max_tokens: int | None
     role: str
+    result: Result = Result.LOGITS
+    embedding_size: int = 0  # of an encoder's result; its `vocab_size` is 0
 
     @property
     def request_distribution_index(self) -> int:
@@ -56,7 +60,7 @@ class SessionConfig:
     @property
     def num_blocks(self) -> int:
         """Of the first kind."""
-        return next(iter(self.pool_sizes.values()))
+        return next(iter(self.pool_sizes.values()), 0)
 
     @property
     def pool_bytes(self) -> int:
@@ -80,7 +84,8 @@ class SessionConfig:
         if violations := (*program.obstacles, *found.violations):
             listed = "".join(f"\n  - {violation}" for violation in violations)
             raise HloserveError(f"{program.path} cannot be served:{listed}")
-        assert found.logits_output is not None
+        if found.logits_output is None:
+            return cls._for_encoder(program, found, options)
 
         block_size, slices, fixed = _block_layout(found, options)
         defaults = CPU_STEP if options.platform in (None, "cpu") else ACCELERATOR_STEP
@@ -123,6 +128,47 @@ class SessionConfig:
             kv_cache_batch_size=min(sizes[kind] // count for kind, count in one.items()),
             max_tokens=options.max_tokens,
             role=options.role,
+        )
+
+    @classmethod
+    def _for_encoder(cls, program: Program, found: Scan, options: SessionOptions) -> "SessionConfig":
+        for name in _ONLY_FOR_DECODERS:
+            if getattr(options, name) != getattr(SessionOptions, name):
+                raise HloserveError(
+                    f"{name} is for a model that generates, but this one gives a text's "
+                    f"{found.result}; leave it out"
+                )
+        defaults = CPU_STEP if options.platform in (None, "cpu") else ACCELERATOR_STEP
+        length, asked = _context(program, options, None, 1), options.max_num_batched_tokens
+        longest = {"T": max(defaults["T"], min(length, MAX_STEP_SIZES["T"]))}
+        tokens = _size("max_num_batched_tokens", "T", asked, found.sizes, longest)
+        if (options.max_model_len or 0) > tokens:
+            raise HloserveError(
+                f"max_model_len is {length:,}, but a text must fit one step, of {tokens:,} tokens; "
+                "lower it, or raise max_num_batched_tokens"
+            )
+        asked = options.max_num_seqs or options.full_batch_size
+        seqs = _size("max_num_seqs", "R", asked, found.sizes, defaults)
+        return cls(
+            role_indices={role: found.roles[role].index for role in Role if role in found.roles},
+            kv_cache_indices=(),
+            cache_kinds=(),
+            block_size=DEFAULT_BLOCK_SIZE,
+            slice_byte_size=(),
+            vocab_size=0,
+            pool_sizes={},
+            pool_tokens=0,
+            window=0,
+            max_model_len=min(length, tokens),
+            max_blocks_per_seq=found.sizes.get("P", 1),
+            max_num_batched_tokens=tokens,
+            max_num_seqs=seqs,
+            max_num_logits=found.sizes.get("L", seqs),
+            kv_cache_batch_size=0,
+            max_tokens=None,
+            role=options.role,
+            result=found.result,
+            embedding_size=program.signature.results[found.main_output].dims[1] or 0,
         )
 
     def parameter_types(self, signature: Signature, shape: StepShape) -> list[TensorType]:

@@ -86,7 +86,7 @@ def build_pipeline(
 
 def _cpu_passes(options: SessionOptions, library: Library) -> list[Pass]:
     rewrites = [store_kv_as_bits, lower_to_kernels, recognize_ops]
-    rewrites += [fuse.fuse_gating, fuse.fuse_rotary, fuse.fuse_qkv]
+    rewrites += [fuse.fuse_gating, fuse.fuse_rotary, fuse.fuse_qkv, fuse.fold_activations]
     rewrites += [fuse.fold_slices, fuse.fold_norms, fuse.fold_residuals, select_early]
     passes = [Pass(rewrite.__name__, rewrite) for rewrite in rewrites]
     passes.append(Pass("compress_weights", compress_weights))

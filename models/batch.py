@@ -21,6 +21,7 @@ class Batch(NamedTuple):
     state_reads: jax.Array | None = None  # [R]
     state_writes: jax.Array | None = None  # [T]
     input_embeds: jax.Array | None = None  # float32 [T, D]
+    token_type_ids: jax.Array | None = None  # [T]; for an encoder, 1 in a pair's second text
 
 
 # (weights, batch, one pool a layer) -> (logits, pools)

@@ -46,6 +46,17 @@ def rms_norm(x: Array, weight: Array | None = None, *, epsilon: float, offset: f
     return call_marked(Op.RMS_NORM, x, *weights, epsilon=float(epsilon), **more)
 
 
+def layer_norm(x: Array, weight: Array, bias: Array | None = None, *, epsilon: float) -> Array:
+    """Gives each row of `x[T,D]` mean 0 and variance 1, times `weight[D]`, plus `bias[D]`."""
+    weights = (weight,) if bias is None else (weight, bias)
+    return call_marked(Op.LAYER_NORM, x, *weights, epsilon=float(epsilon))
+
+
+def activate(x: Array, *, activation: str) -> Array:
+    """Returns `activation(x[T,N])`."""
+    return call_marked(Op.ACTIVATE, x, activation=_known(activation))
+
+
 def rotary_table(positions: Array, inverse_frequencies: ArrayLike, *, scale: float = 1.0) -> Array:
     """Returns the cosines and sines `[T,2,D/2]`, times `scale`, that every layer shares."""
     frequencies = jnp.asarray(inverse_frequencies, jnp.float32)
@@ -87,10 +98,7 @@ def paged_attention(
     the pool keeps. A score is limited to `soft_cap` by a tanh, and `sinks[H]` are scores that take
     part in the softmax and have no value.
     """
-    if q.ndim == k.ndim == 3 and q.shape[1] % k.shape[1]:
-        raise HloserveError(f"q has {q.shape[1]} heads; it needs a multiple of k's {k.shape[1]}")
-    if not 0 <= window < 2**31:
-        raise HloserveError(f"window is {window}; give a number of positions, or 0 for all")
+    _check_attention(q, k, window)
     if not 0 <= soft_cap < 2**31:
         raise HloserveError(f"soft_cap is {soft_cap}; give a positive number, or 0 for none")
     if isinstance(pool, WindowPool):
@@ -111,6 +119,28 @@ def paged_attention(
     settings |= {"soft_cap": float(soft_cap)} if soft_cap else {}
     operands = q, k, v, pool, *_pages(batch), *(() if sinks is None else (sinks,))
     return call_marked(Op.PAGED_ATTENTION, *operands, shard=shard, **settings)
+
+
+def self_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    batch: Batch,
+    *,
+    scale: float | None = None,
+    window: int = 0,
+    causal: bool = False,
+) -> Array:
+    """For an encoder: each query of `q[T,H,D]` attends to its request's `k` and `v` `[T,KH,D]`.
+
+    It sees the tokens that are less than `window` away, or with 0, all. With `causal`, it sees none
+    that come after it.
+    """
+    _check_attention(q, k, window)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    settings: dict[str, Any] = {"scale": float(scale), "window": min(int(window), 2**30)}
+    operands = q, k, v, batch.query_start_loc
+    return call_marked(Op.SELF_ATTENTION, *operands, causal=bool(causal), **settings)
 
 
 def latent_attention(
@@ -255,6 +285,23 @@ def experts(
 def select_rows(x: Array, logits_indices: Array) -> Array:
     """Returns the rows of `x[T,D]` whose logits are wanted."""
     return call_marked(Op.SELECT_ROWS, x, logits_indices)
+
+
+def pool_rows(x: Array, batch: Batch, *, mode: str = "mean") -> Array:
+    """For an encoder: the `mean`, the `first` or the `last` of each request's rows of `x[T,D]`."""
+    if mode not in ("mean", "first", "last"):
+        raise HloserveError(f"mode is {mode!r}; choose one of mean, first, last")
+    if mode == "last":
+        return select_rows(x, batch.logits_indices)
+    operands = x, batch.logits_indices, batch.query_start_loc
+    return call_marked(Op.POOL_ROWS, *operands, mean=mode == "mean")
+
+
+def _check_attention(q: Array, k: Array, window: int) -> None:
+    if q.ndim == k.ndim == 3 and q.shape[1] % k.shape[1]:
+        raise HloserveError(f"q has {q.shape[1]} heads; it needs a multiple of k's {k.shape[1]}")
+    if not 0 <= window < 2**31:
+        raise HloserveError(f"window is {window}; give a number of positions, or 0 for all")
 
 
 def _known(activation: str) -> str:

@@ -42,7 +42,7 @@ class RowAnalysis:
         self.states |= {arguments[p.index]: Whole(Reach.DIRECTED) for p in found.kv_caches}
         for role, value in self.roles.items():
             self.states[value] = _start(role, mlir.type_of(value).shape[0])
-        self.logits_output = found.logits_output or 0
+        self.logits_output = found.main_output
         self._marks, self._find_kernel = marks_by_symbol(module), find_kernel
         self.results = self._visit(mlir.function(module).entry_block, ())
 
@@ -160,7 +160,7 @@ class RowAnalysis:
         state = result or (self._along(op, lane, by_row, rows) if rows else _fixed([lane], states))
         if not roles:
             return [state]
-        is_selection, tokens = kind is Op.SELECT_ROWS, self.states[self.roles[Role.INPUT_IDS]]
+        is_selection, tokens = kind.selects, self.states[self.roles[Role.INPUT_IDS]]
         directions = [operands[index] for index in roles]
         strangers = [
             role for index, role in roles.items() if not self._plays(operands[index], role)
@@ -178,7 +178,7 @@ class RowAnalysis:
             state = _whole(Reach.MIXED, op, "its rows are not the batch's tokens")
         else:
             state = self.states[directions[0]] if is_selection else tokens
-        if is_selection:
+        if kind.pool is None:
             return [state]
         is_mixed = isinstance(state, Whole) and state.reach is Reach.MIXED
         return [state, state if is_mixed else Whole(Reach.DIRECTED)]

@@ -7,7 +7,7 @@ import numpy as np
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.contract import Role
-from hloserve.hlo_tools.entry import read_signature
+from hloserve.hlo_tools.entry import marked_calls, read_signature
 from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.passes.pipeline import Outcome
 from hloserve.hlo_tools.rows.analysis import BY_SLOT, RowAnalysis, describe
@@ -24,6 +24,12 @@ _INSTEAD = (
 def refuse_mixing(module: mlir.Module, quotes_source: bool = False) -> Outcome:
     """A pass that changes nothing. Only a step that was just traced may have its source quoted."""
     found = scan(read_signature(module))
+    whole = [mark.op for _, mark in marked_calls(module) if mark.op.needs_whole_requests]
+    if whole and found.kv_caches:
+        raise HloserveError(
+            f"ops.{whole[0]} needs each request whole, but a step with caches gets it in parts; "
+            "use ops.paged_attention and ops.select_rows, or export an encoder with no kv_shapes"
+        )
     if found.violations or 1 in (found.sizes["R"], found.sizes["T"]):  # a step has one request
         return Outcome()
     for state in RowAnalysis(module, found).results:

@@ -22,6 +22,7 @@ class BatchRow:
     state_read: int | None = None  # the slot with the state at `start_position`, unless that is 0
     state_writes: Mapping[int, int] | None = None  # slots for the state after that many tokens
     input_embeds: np.ndarray | None = None  # one row a token, for a program that takes them
+    token_type_ids: Sequence[int] = ()  # likewise; by default, zeros
 
     def table(self, role: Role) -> Sequence[int]:
         is_own = role is Role.WINDOW_BLOCK_TABLES and self.window_block_ids is not None

@@ -62,7 +62,7 @@ class Executor:
         outputs = pjrt.execute(self._executable, arguments)
         named = {name: outputs[index][0] for name, index in self._outputs.items()}
         if self._shares_inputs:  # the next fill must not change what this step reads
-            named[Result.LOGITS].block_until_ready()
+            next(iter(named.values())).block_until_ready()
             return [outputs[index][0] for index in self._pool_outputs], named
         parts = zip(self._pool_outputs, self._pools, strict=True)
         return [self._devices.join(outputs[index], p.shard_axis) for index, p in parts], named

@@ -58,6 +58,10 @@ class Session:
         if budget is not None:
             budget -= reserved_bytes * len(devices.all)
         self.config = config = SessionConfig.from_program(program, options, budget)
+        if config.result is not Result.LOGITS:
+            raise HloserveError(
+                f"{bundle} gives a text's {config.result}, and no logits; use a model that generates"
+            )
 
         compiler = Compiler(program, options, config)
         compiled = compiler.compile(devices)

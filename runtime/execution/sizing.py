@@ -7,7 +7,7 @@ from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import Program
 from hloserve.hlo_tools.scan import scan
-from hloserve.hlo_tools.session_config import SessionConfig, StepShape, weight_bytes
+from hloserve.hlo_tools.session_config import CPU_STEP, SessionConfig, StepShape, weight_bytes
 from hloserve.runtime.execution import pjrt
 
 WORKING_BYTES = {"cpu": 256 << 20, "cuda": 2 << 30, "tpu": 2 << 30}  # activations and logits
@@ -54,6 +54,7 @@ def smaller_steps(config: SessionConfig, skips_padding: bool) -> list[StepShape]
     """The other shapes worth compiling. A prefill worker has none that only decodes would use."""
     if skips_padding:
         sizes = [] if config.role == "prefill" else [_SMALL_STEP]
+        sizes += [] if config.cache_kinds else [CPU_STEP["T"]]  # an encoder's largest is seldom met
     else:
         sizes = [] if config.role == "prefill" else [1, 4, 16]
         sizes += [1 << power for power in range(6, config.max_num_batched_tokens.bit_length())]

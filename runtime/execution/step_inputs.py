@@ -59,6 +59,9 @@ class StepInputs:
         if Role.INPUT_EMBEDS in self.arrays:
             for row, start, end in zip(rows, starts, starts[1:], strict=False):
                 self.arrays[Role.INPUT_EMBEDS][start:end] = row.input_embeds
+        if (types := self.arrays.get(Role.TOKEN_TYPE_IDS)) is not None:
+            for row, start, end in zip(rows, starts, starts[1:], strict=False):
+                types[start:end] = row.token_type_ids or 0
         if Role.STATE_READS in self.arrays:
             self._fill_state(rows, starts)
 

@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "call.h"
+#include "encoder.h"
 #include "linear.h"
 #include "parallel.h"
 #include "profile.h"
@@ -32,6 +33,7 @@ void linear(const Call& call) {
       .epsilon = call.number("epsilon"),
       .bias = call.weights.vector(call.integer("bias"), matrix.outputs),
       .activation = Activation(call.integer("activation")),
+      .ungated = Activation(call.integer("ungated")),
       .residual = call.num_operands() > 1 ? call.Rows(call.operand(1), out.width()).data : nullptr,
   };
   Run({&op, 1}, call.threads);
@@ -90,6 +92,19 @@ void rms_norm(const Call& call) {
   });
 }
 
+// (x)
+void layer_norm(const Call& call) {
+  auto x = call.Rows(call.operand(0));
+  auto out = call.Rows(call.result(0), x.width());
+  const float* weight = call.weights.vector(call.integer("norm"), x.width());
+  const float* bias = call.weights.vector(call.integer("bias"), x.width());
+  float epsilon = call.number("epsilon");
+  Require(weight != nullptr, "a layer norm has no weight");
+  ForRows(call, x.width(), [&](int64_t row) {
+    LayerNorm(x.row(row), weight, bias, epsilon, x.width(), out.row(row));
+  });
+}
+
 // (positions, inverse frequencies)
 void rotary_table(const Call& call) {
   auto positions = call.Rows(call.operand<int32_t>(0), 1);
@@ -140,6 +155,64 @@ Heads HeadsAt(const Call& call, int index, const char* offset_name, int64_t widt
   int64_t offset = call.integer(offset_name);
   Require(offset >= 0 && offset <= from.width() - width, "heads lie outside their operand");
   return {from.data + offset, from.width()};
+}
+
+// (x)
+void activate(const Call& call) {
+  auto out = call.Rows(call.result(0));
+  auto x = call.Rows(call.operand(0), out.width());
+  auto activation = Activation(call.integer("activation"));
+  ForRows(call, out.width(), [&](int64_t row) {
+    for (int64_t at = 0, left = out.width(); left > 0; at += kLanes, left -= kLanes) {
+      Floats active = Gate(activation, LoadUpTo(x.row(row) + at, left), Splat(1));
+      StoreUpTo(active, out.row(row) + at, left);
+    }
+  });
+}
+
+// (q, k, v, query_start_loc)
+void self_attention(const Call& call) {
+  auto out = call.Rows(call.result(0));
+  auto starts = call.operand<int32_t>(3).span();
+  int64_t kv_heads = call.integer("kv_heads");
+  Require(out.dims.size() == 3 && kv_heads > 0 && out.dims[1] % kv_heads == 0,
+          "attention's buffers have the wrong shapes");
+  CheckStarts(starts, call.rows);
+  Run(SelfAttention{
+      .q = HeadsAt(call, 0, "q_offset", out.width()),
+      .k = HeadsAt(call, 1, "k_offset", kv_heads * out.dims[2]),
+      .v = HeadsAt(call, 2, "v_offset", kv_heads * out.dims[2]),
+      .out = out.data,
+      .heads = out.dims[1],
+      .kv_heads = kv_heads,
+      .head_dim = out.dims[2],
+      .window = call.integer("window"),
+      .is_causal = call.integer("causal") != 0,
+      .scale = call.number("scale"),
+      .query_starts = starts,
+      .threads = call.threads,
+  });
+  std::fill(out.row(starts.back()), out.row(call.rows), 0.f);
+}
+
+// (x, indices, query_start_loc). The real rows are those of the result.
+void pool_rows(const Call& call) {
+  auto x = call.operand(0);
+  auto indices = call.Rows(call.operand<int32_t>(1), 1);
+  auto starts = call.operand<int32_t>(2).span();
+  auto out = call.Rows(call.result(0), x.width());
+  bool is_mean = call.integer("mean");
+  CheckStarts(starts, x.rows());
+  ForRows(call, x.width() * (is_mean ? kLanes : 1), [&](int64_t row) {
+    int64_t last = std::clamp<int64_t>(indices.data[row], 0, x.rows() - 1);
+    int64_t first = std::ranges::upper_bound(starts, last)[-1];
+    int64_t count = is_mean ? last + 1 - first : 1;
+    for (int64_t at = 0, left = x.width(); left > 0; at += kLanes, left -= kLanes) {
+      Floats sum = {};
+      for (int64_t i = 0; i < count; ++i) sum += LoadUpTo(x.row(first + i) + at, left);
+      StoreUpTo(sum / float(count), out.row(row) + at, left);
+    }
+  });
 }
 
 // The pool is the operand at `first`, and query_start_loc, seq_lens, block_tables and
@@ -196,6 +269,64 @@ void latent_attention(const Call& call) {
   op.q = {call.Rows(call.operand(0), op.heads * op.head_dim).data, op.heads * op.head_dim};
   op.k = op.v = {call.Rows(call.operand(1), op.head_dim).data, op.head_dim};
   RunRequests(call, op);
+}
+
+// (x)
+void activate(const Call& call) {
+  auto out = call.Rows(call.result(0));
+  auto x = call.Rows(call.operand(0), out.width());
+  auto activation = Activation(call.integer("activation"));
+  ForRows(call, out.width(), [&](int64_t row) {
+    for (int64_t at = 0, left = out.width(); left > 0; at += kLanes, left -= kLanes) {
+      Floats active = Gate(activation, LoadUpTo(x.row(row) + at, left), Splat(1));
+      StoreUpTo(active, out.row(row) + at, left);
+    }
+  });
+}
+
+// (q, k, v, query_start_loc)
+void self_attention(const Call& call) {
+  auto out = call.Rows(call.result(0));
+  auto starts = call.operand<int32_t>(3).span();
+  int64_t kv_heads = call.integer("kv_heads");
+  Require(out.dims.size() == 3 && kv_heads > 0 && out.dims[1] % kv_heads == 0,
+          "attention's buffers have the wrong shapes");
+  CheckStarts(starts, call.rows);
+  Run(SelfAttention{
+      .q = HeadsAt(call, 0, "q_offset", out.width()),
+      .k = HeadsAt(call, 1, "k_offset", kv_heads * out.dims[2]),
+      .v = HeadsAt(call, 2, "v_offset", kv_heads * out.dims[2]),
+      .out = out.data,
+      .heads = out.dims[1],
+      .kv_heads = kv_heads,
+      .head_dim = out.dims[2],
+      .window = call.integer("window"),
+      .is_causal = call.integer("causal") != 0,
+      .scale = call.number("scale"),
+      .query_starts = starts,
+      .threads = call.threads,
+  });
+  std::fill(out.row(starts.back()), out.row(call.rows), 0.f);
+}
+
+// (x, indices, query_start_loc). The real rows are those of the result.
+void pool_rows(const Call& call) {
+  auto x = call.operand(0);
+  auto indices = call.Rows(call.operand<int32_t>(1), 1);
+  auto starts = call.operand<int32_t>(2).span();
+  auto out = call.Rows(call.result(0), x.width());
+  bool is_mean = call.integer("mean");
+  CheckStarts(starts, x.rows());
+  ForRows(call, x.width() * (is_mean ? kLanes : 1), [&](int64_t row) {
+    int64_t last = std::clamp<int64_t>(indices.data[row], 0, x.rows() - 1);
+    int64_t first = std::ranges::upper_bound(starts, last)[-1];
+    int64_t count = is_mean ? last + 1 - first : 1;
+    for (int64_t at = 0, left = x.width(); left > 0; at += kLanes, left -= kLanes) {
+      Floats sum = {};
+      for (int64_t i = 0; i < count; ++i) sum += LoadUpTo(x.row(first + i) + at, left);
+      StoreUpTo(sum / float(count), out.row(row) + at, left);
+    }
+  });
 }
 
 // The pool is the operand at `first`, and query_start_loc, state_reads, state_writes and
@@ -327,6 +458,10 @@ HLOSERVE_HANDLER(linear);
 HLOSERVE_HANDLER(head_linear);
 HLOSERVE_HANDLER(embedding);
 HLOSERVE_HANDLER(rms_norm);
+HLOSERVE_HANDLER(layer_norm);
+HLOSERVE_HANDLER(activate);
+HLOSERVE_HANDLER(self_attention);
+HLOSERVE_HANDLER(pool_rows);
 HLOSERVE_HANDLER(rotary_table);
 HLOSERVE_HANDLER(rotary);
 HLOSERVE_HANDLER(gated_activation);

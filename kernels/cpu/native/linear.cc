@@ -67,6 +67,8 @@ void Finish(const Linear& op, int64_t panel, int64_t first_row, int rows, const 
       left += LoadUpTo(op.bias + at, count);
       if (count > kLanes) right += LoadUpTo(op.bias + at + kLanes, count - kLanes);
     }
+    if (op.ungated != Activation::kNone)
+      left = Gate(op.ungated, left, Splat(1)), right = Gate(op.ungated, right, Splat(1));
     if (op.activation == Activation::kNone) {
       write(left, first_row + r, panel * kPanel);
       write(right, first_row + r, panel * kPanel + kLanes);

@@ -18,6 +18,7 @@ struct Linear {
   float epsilon = 0;
   const float* bias = nullptr;
   Activation activation = Activation::kNone;
+  Activation ungated = Activation::kNone;  // of each output by itself, in place of that
   const float* residual = nullptr;
   int64_t x_stride = matrix.inputs, out_stride = width;
 };

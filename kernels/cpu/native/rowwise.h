@@ -7,10 +7,21 @@
 
 namespace hloserve {
 
-enum class Activation : int64_t { kNone, kSilu, kGeluTanh, kClampedSilu };
+enum class Activation : int64_t { kNone, kSilu, kGeluTanh, kClampedSilu, kGelu };
 
-// Each activation is x * sigmoid(f(x)).
+// With erfc from formula 7.1.28 of Abramowitz and Stegun, which is within 3e-7.
+HLOSERVE_INLINE Floats Gelu(Floats x) {
+  Floats z = Min(Splat(8), Abs(x) * 0.70710678f), base = Splat(0.0000430638f);
+  base = Fma(Fma(base, z, Splat(0.0002765672f)), z, Splat(0.0001520143f));
+  base = Fma(Fma(base, z, Splat(0.0092705272f)), z, Splat(0.0422820123f));
+  base = Fma(Fma(base, z, Splat(0.0705230784f)), z, Splat(1));
+  base *= base, base *= base, base *= base, base *= base;
+  return Max(Floats{}, x) - 0.70710678f * z / base;
+}
+
+// Each other activation is x * sigmoid(f(x)).
 HLOSERVE_INLINE Floats Gate(Activation activation, Floats gate, Floats up) {
+  if (activation == Activation::kGelu) return Gelu(gate) * up;
   Floats logit = gate;
   if (activation == Activation::kGeluTanh)
     logit = (gate + 0.044715f * gate * gate * gate) * 1.5957691f;
@@ -34,6 +45,19 @@ inline void RmsNorm(const float* x, const float* weight, float epsilon, int64_t 
     StoreUpTo(LoadUpTo(x + i, size - i) * scale * LoadUpTo(weight + i, size - i), out + i,
               size - i);
   }
+}
+
+// `bias` may be null.
+inline void LayerNorm(const float* x, const float* weight, const float* bias, float epsilon,
+                      int64_t size, float* out) {
+  Floats sum = {};
+  for (int64_t i = 0; i < size; i += kLanes) sum += LoadUpTo(x + i, size - i);
+  float mean = Sum(sum) / size;
+  for (int64_t i = 0; i < size; i += kLanes)
+    StoreUpTo(LoadUpTo(x + i, size - i) - mean, out + i, size - i);
+  RmsNorm(out, weight, epsilon, size, out);
+  for (int64_t i = 0; bias && i < size; i += kLanes)
+    StoreUpTo(LoadUpTo(out + i, size - i) + LoadUpTo(bias + i, size - i), out + i, size - i);
 }
 
 // `table` is the cosines and then the sines, `size / 2` of each. `out` may be `x`.

@@ -1,5 +1,7 @@
 """Passes that merge neighbouring kernel calls. None changes a bit of any result."""
 
+from itertools import chain
+
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.mlir import Value
 from hloserve.hlo_tools.ops import Op
@@ -43,7 +45,7 @@ def fuse_rotary(module: mlir.Module) -> Outcome:
 def fuse_qkv(module: mlir.Module) -> Outcome:
     """The three projections become one matmul, whose result attention reads in place."""
     outcome = Outcome()
-    for call in calls(module, Op.PAGED_ATTENTION):
+    for call in chain(calls(module, Op.PAGED_ATTENTION), calls(module, Op.SELF_ATTENTION)):
         if sources := _sibling_linears([_before_reshapes(value) for value in call.operands[:3]]):
             (rows, q), (_, k), (_, v) = (mlir.type_of(s.op.result).shape for s in sources)
             if rows != mlir.type_of(call.op.results[0]).shape[0]:
@@ -51,6 +53,17 @@ def fuse_qkv(module: mlir.Module) -> Outcome:
             merged = _merge(sources, call, TensorType("f32", (rows, q + k + v)), None)
             call.update([merged] * 3 + call.operands[3:], k_offset=q, v_offset=q + k)
             outcome.changes["q, k and v in one matmul"] += 1
+    return outcome
+
+
+def fold_activations(module: mlir.Module) -> Outcome:
+    """A matmul applies an activation that has no gate as it writes its result."""
+    outcome = Outcome()
+    for call in calls(module, Op.ACTIVATE):
+        source = _only_feeds(call.operands[0], Op.LINEAR)
+        if source and not (source.settings["activation"] or source.settings["ungated"]):
+            mlir.replace(call.op, source.update(ungated=call.settings["activation"]).op.results)
+            outcome.changes["activations inside the matmul before"] += 1
     return outcome
 
 

@@ -61,11 +61,14 @@ def _settings(op: Operation, mark: Mark, parts: list[Part]) -> dict[str, Any]:
             return settings | {"num_experts": count, "expert_width": width}
         case Op.GATED_DELTA:
             return settings | {"key_heads": mlir.type_of(op.operands[0]).shape[1]}
+        case Op.SELF_ATTENTION:
+            return settings | {"kv_heads": mlir.type_of(op.operands[1]).shape[1]}
         case Op.RMS_NORM:
             offset = settings.pop("offset", 0) if parts else 1
             (weight,) = parts or [zeros(mlir.type_of(op.result).shape[-1])]
             return settings | {"norm": matrix([plus(weight, offset)])}
     names = {Op.PAGED_ATTENTION: ["sinks"], Op.HEAD_LINEAR: ["heads"]}
+    names[Op.LAYER_NORM] = ["norm", "bias"]
     if mark.op is Op.CAUSAL_CONVOLUTION:
         names[mark.op], parts[0] = (
             ["taps", "bias"],

@@ -140,7 +140,7 @@ def pack_weights(module: mlir.Module, library: Library, threads: int) -> Outcome
     weights = Tracer(module).weights
     type = TensorType("ui8", (layout.capacity,))
     packed = entry.entry_block.add_argument(mlir.to_ir(type), ir.Location.unknown())
-    for call, _ in takewhile(lambda each: each[0].kernel is not Op.SELECT_ROWS, bound):
+    for call, _ in takewhile(lambda each: not each[0].kernel.selects, bound):
         outcome.flops_per_token += _flops_per_token(call)  # a prompt's tokens skip the rest
     for call, attributes in bound:
         _emit_ffi(call, library.target(call.kernel), packed, attributes)
@@ -162,7 +162,7 @@ def _bind(call: Call, layout: _Layout) -> dict[str, Any]:
     """The call's FFI attributes, with each recipe turned into an index."""
     attributes: dict[str, Any] = {"label": str(call.kernel)}
     for name, value in call.settings.items():
-        if name == "activation":
+        if name in ("activation", "ungated"):
             value = ACTIVATIONS[value]
         elif name in (*_VECTORS, *_MATRICES) and value is None:
             value = -1

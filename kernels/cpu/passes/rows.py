@@ -32,7 +32,7 @@ def compile_rows(module: mlir.Module, library: Library) -> Outcome:
     outcome, found = Outcome(), scan(read_signature(module))
     if found.violations:
         return outcome
-    if inlined := mlir.inline(module, keeps=_has_pool):
+    if inlined := mlir.inline(module, keeps=_joins_rows):
         outcome.changes["marked ops with no kernel, as plain ops"] = inlined
     analysis = RowAnalysis(module, found, _kernel)
     if plain_ops := _plain_ops(module, analysis):
@@ -91,9 +91,9 @@ def _count_logits(inner: int, indices: Array) -> Array:
     return inner * (1 + jnp.count_nonzero(indices[1:]))
 
 
-def _has_pool(function: Operation) -> bool:
-    text = mlir.attribute(function, OP_ATTRIBUTE)
-    return bool(text) and Mark.from_json(text).op.pool is not None
+def _joins_rows(function: Operation) -> bool:
+    op = Mark.from_json(text).op if (text := mlir.attribute(function, OP_ATTRIBUTE)) else None
+    return op is not None and (op.pool is not None or op.needs_whole_requests)
 
 
 def _is_sequential(known: Known | None) -> bool:

@@ -1,0 +1,110 @@
+#include "encoder.h"
+
+#include <cfloat>
+#include <cmath>
+#include <vector>
+
+#include "parallel.h"
+#include "weights.h"
+
+namespace hloserve {
+namespace {
+
+// Lanes are queries, so keys and values are read where they lie, and no sum runs across lanes.
+constexpr int kQueries = 2 * kLanes;
+constexpr int kRows = 6;   // keys or features that share one reading of the queries or weights
+constexpr int kSpan = 96;  // keys between two updates of the softmax
+
+struct Tile {
+  int64_t first_token, length, first_query;  // the request's, and the first of its own in that
+};
+
+// sums[r] += the sum over i of a[r * row_stride + i * stride] * b[i], for rows of kQueries.
+void AddProducts(const float* a, int64_t rows, int64_t row_stride, int64_t count, int64_t stride,
+                 const Floats* b, Floats* sums) {
+  for (int64_t left = rows, size; left > 0; left -= size, a += size * row_stride, sums += 2 * size) {
+    size = left > kRows && left < 2 * kRows ? left / 2 : std::min<int64_t>(left, kRows);
+    WithConstant<kRows>(size, [&]<int kCount>() {
+      Floats held[2 * kCount];
+#pragma GCC unroll 16
+      for (int j = 0; j < 2 * kCount; ++j) held[j] = sums[j];
+      for (int64_t i = 0; i < count; ++i) {
+        Floats low = b[2 * i], high = b[2 * i + 1];
+#pragma GCC unroll 8
+        for (int r = 0; r < kCount; ++r) {
+          Floats factor = Splat(a[r * row_stride + i * stride]);
+          held[2 * r] = Fma(factor, low, held[2 * r]);
+          held[2 * r + 1] = Fma(factor, high, held[2 * r + 1]);
+        }
+      }
+#pragma GCC unroll 16
+      for (int j = 0; j < 2 * kCount; ++j) sums[j] = held[j];
+    });
+  }
+}
+
+void Attend(const SelfAttention& op, const Tile& tile, int64_t head) {
+  thread_local Scratch scratch;
+  int64_t size = op.head_dim, count = std::min<int64_t>(kQueries, tile.length - tile.first_query);
+  Floats *q = scratch.Get<Floats>(2 * (2 * size + kSpan)), *mixed = q + 2 * size;
+  Floats* scores = mixed + 2 * size;
+  std::fill(q, scores, Floats{});
+  int64_t token = tile.first_token + tile.first_query;
+  for (int64_t i = 0; i < count; ++i) {
+    const float* from = op.q.data + (token + i) * op.q.stride + head * size;
+    for (int64_t d = 0; d < size; ++d) reinterpret_cast<float*>(q)[d * kQueries + i] = from[d];
+  }
+  for (int64_t d = 0; d < 2 * size; ++d) q[d] *= op.scale;
+
+  int32_t before = op.window > 0 ? std::min(op.window - 1, tile.length) : tile.length;
+  int32_t after = op.is_causal ? 0 : before;
+  int64_t kv = head / (op.heads / op.kv_heads) * size;
+  int64_t end = std::min(tile.first_query + count + after, tile.length);
+  Floats peak[2] = {Splat(-FLT_MAX), Splat(-FLT_MAX)}, total[2] = {};
+  for (int64_t at = std::max<int64_t>(tile.first_query - before, 0); at < end; at += kSpan) {
+    int64_t keys = std::min<int64_t>(kSpan, end - at), first = tile.first_token + at;
+    std::fill_n(scores, 2 * keys, Floats{});
+    AddProducts(op.k.data + first * op.k.stride + kv, keys, op.k.stride, size, 1, q, scores);
+    for (int half = 0; half < 2; ++half) {
+      Ints ahead = int32_t(at - tile.first_query - half * kLanes) - Iota<Ints>();
+      Floats highest = peak[half], sum = {};
+      for (int64_t i = half; i < 2 * keys; i += 2, ahead += 1) {
+        scores[i] = (ahead > after) | (ahead < -before) ? Splat(-INFINITY) : scores[i];
+        highest = Max(highest, scores[i]);
+      }
+      for (int64_t i = half; i < 2 * keys; i += 2) sum += scores[i] = Exp(scores[i] - highest);
+      Floats decay = Exp(peak[half] - highest);
+      for (int64_t d = half; d < 2 * size; d += 2) mixed[d] *= decay;
+      peak[half] = highest, total[half] = Fma(total[half], decay, sum);
+    }
+    AddProducts(op.v.data + first * op.v.stride + kv, size, 1, keys, op.v.stride, scores, mixed);
+  }
+  Floats inverse[2] = {1.f / total[0], 1.f / total[1]};
+  for (int64_t d = 0; d < 2 * size; ++d) mixed[d] *= inverse[d % 2];
+  for (int64_t i = 0; i < count; ++i) {
+    float* to = op.out + ((token + i) * op.heads + head) * size;
+    for (int64_t d = 0; d < size; ++d) to[d] = reinterpret_cast<float*>(mixed)[d * kQueries + i];
+  }
+}
+
+}  // namespace
+
+void CheckStarts(std::span<const int32_t> query_starts, int64_t tokens) {
+  Require(query_starts[0] == 0 && std::ranges::is_sorted(query_starts) &&
+              query_starts.back() <= tokens,
+          "query_start_loc is out of range");
+}
+
+void Run(const SelfAttention& op) {
+  std::vector<std::pair<Tile, int64_t>> tasks;
+  for (size_t r = 0; r + 1 < op.query_starts.size(); ++r) {
+    int64_t first = op.query_starts[r], length = op.query_starts[r + 1] - first;
+    for (int64_t head = 0; head < op.heads && length > 0; ++head) {
+      for (int64_t at = 0; at < length; at += kQueries) tasks.push_back({{first, length, at}, head});
+    }
+  }
+  ParallelFor(op.threads, tasks.size(),
+              [&](int64_t i) { Attend(op, tasks[i].first, tasks[i].second); });
+}
+
+}  // namespace hloserve

@@ -1,0 +1,134 @@
+"""The engine of an encoder: whole texts in from any thread, a row for each out from its own."""
+
+import atexit
+import logging
+import threading
+from collections import Counter, deque
+from collections.abc import Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from hloserve.common.errors import HloserveError, too_long
+from hloserve.hlo_tools.session_config import CPU_STEP
+from hloserve.runtime.execution.batch import BatchRow
+from hloserve.runtime.requests.outputs import EngineStats
+
+if TYPE_CHECKING:
+    from hloserve.runtime.execution.encoder_session import EncoderSession
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Call:
+    rows: Sequence[BatchRow]
+    results: np.ndarray
+    num_taken: int = 0
+    future: Future[np.ndarray] = field(default_factory=Future)
+
+    def end(self, error: Exception | None = None) -> None:
+        with suppress(InvalidStateError):  # its caller has left
+            self.future.set_exception(error) if error else self.future.set_result(self.results)
+
+
+def whole_text(token_ids: Sequence[int], token_type_ids: Sequence[int] = ()) -> BatchRow:
+    return BatchRow(token_ids, 0, (), 1, token_type_ids=token_type_ids)
+
+
+class Encoder:
+    """Calls take turns, a text at a time, so that a query never waits for a whole corpus."""
+
+    def __init__(self, session: "EncoderSession") -> None:
+        self._session, self.config = session, session.config
+        self.failure: BaseException | None = None  # what killed the loop
+        # On the CPU, a larger step is no faster, and others would wait for it.
+        is_free = session.options.platform == "cpu" and not session.options.max_num_batched_tokens
+        most = self.config.max_num_batched_tokens
+        self._step_tokens = min(CPU_STEP["T"], most) if is_free else most
+        self._step_rows = min(self.config.max_num_seqs, self.config.max_num_logits)
+        self._calls: deque[_Call] = deque()  # those with texts that no step has taken
+        self._running: list[tuple[_Call, int]] = []
+        self._changed, self._stopped = threading.Condition(), False
+        self._counts: Counter[str] = Counter()
+        self._thread = threading.Thread(target=self._run, name="hloserve-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # the interpreter must not exit in the middle of a step
+
+    def submit(self, rows: Sequence[BatchRow]) -> Future[np.ndarray]:
+        """Queues rows from `whole_text`. Cancelling the result stops the work."""
+        for length in (len(row.token_ids) for row in rows):
+            if not length:
+                raise HloserveError("a text has no tokens; give some text")
+            if length > self.config.max_model_len:
+                raise too_long(f"a text has {length:,} tokens", self.config.max_model_len)
+        call = _Call(rows, np.empty((len(rows), self.config.embedding_size), np.float32))
+        with self._changed:
+            if self._stopped:
+                raise RuntimeError("the engine has stopped") from self.failure
+            self._calls.append(call) if rows else call.end()
+            self._changed.notify()
+        return call.future
+
+    def stats(self) -> EngineStats:
+        with self._changed:
+            waiting = sum(len(call.rows) - call.num_taken for call in self._calls)
+            return EngineStats(len(self._running), waiting, 0, 0, 0, 0, **self._counts)
+
+    def close(self) -> None:
+        """Fails what is unfinished, and waits for the step under way."""
+        with self._changed:
+            self._stopped = True
+            self._changed.notify()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+        atexit.unregister(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self) -> None:
+        try:
+            while self._plan():
+                if self._running:
+                    self._step()
+        except BaseException as failure:
+            logger.exception("The engine has died")
+            self.failure = failure
+        with self._changed:
+            self._stopped = True
+        for call in (*self._calls, *(call for call, _ in self._running)):
+            call.end(RuntimeError("the engine has stopped"))
+
+    def _plan(self) -> bool:
+        """Chooses the next step's texts, or returns false once the engine is closed."""
+        with self._changed:
+            self._running, tokens = [], 0
+            self._changed.wait_for(lambda: self._calls or self._stopped)
+            while self._calls and len(self._running) < self._step_rows:
+                call = self._calls[0]
+                if call.future.cancelled():
+                    self._calls.popleft()
+                    continue
+                length = len(call.rows[call.num_taken].token_ids)
+                if tokens and tokens + length > self._step_tokens:
+                    break
+                self._running.append((call, call.num_taken))
+                tokens, call.num_taken = tokens + length, call.num_taken + 1
+                self._calls.rotate(-1) if call.num_taken < len(call.rows) else self._calls.popleft()
+            self._counts.update(steps=int(tokens > 0), prompt_tokens=tokens, computed_tokens=tokens)
+            return not self._stopped
+
+    def _step(self) -> None:
+        results = self._session.run([call.rows[index] for call, index in self._running])
+        for (call, index), result in zip(self._running, results, strict=True):
+            call.results[index] = result
+            if index == len(call.rows) - 1:
+                is_finite = np.isfinite(call.results).all()
+                call.end(None if is_finite else RuntimeError("the model's result is not finite"))

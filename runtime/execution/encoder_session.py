@@ -1,0 +1,58 @@
+"""An encoder's bundle made ready to run. It has no pool, so a step leaves nothing behind."""
+
+import logging
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.options import SessionOptions
+from hloserve.hlo_tools.program import Program
+from hloserve.hlo_tools.scan import scan
+from hloserve.hlo_tools.session_config import SessionConfig
+from hloserve.runtime.execution import pjrt, sizing
+from hloserve.runtime.execution.batch import BatchRow
+from hloserve.runtime.execution.compiler import Compiler
+from hloserve.runtime.execution.executor import Executor
+from hloserve.runtime.execution.weights import load_weights
+
+logger = logging.getLogger(__name__)
+
+
+class EncoderSession:
+    def __init__(self, program: Program, options: SessionOptions) -> None:
+        assert program.weights is not None
+        self.options = options = sizing.resolve_options(options)
+        self.config = config = SessionConfig.from_program(program, options)
+        devices = pjrt.Devices(options.platform or "cpu", 1)
+        compiler = Compiler(program, options, config)
+        compiled = compiler.compile(devices)
+        parameters = scan(compiled.steps[-1].signature).weights
+        weights, self.weight_bytes = load_weights(parameters, program.weights, compiler, devices)
+        self._executors = [
+            Executor(step, weights, [], devices, config.block_size) for step in compiled.steps
+        ]
+        self.same_bits = compiled.verdict.same_bits
+        for warning in compiled.verdict.warnings:
+            logger.warning("%s", warning)
+
+    def run(self, rows: Sequence[BatchRow]) -> np.ndarray:
+        """Computes one step of whole texts, and returns a row of f32 for each."""
+        tokens, count = sum(len(row.token_ids) for row in rows), len(rows)
+        executor = next((e for e in self._executors if e.inputs.holds(tokens, count, count)), None)
+        if executor is None:
+            raise HloserveError(f"no step of this session holds {tokens} tokens in {count} rows")
+        _, outputs = executor.run(rows, None, [])
+        return np.asarray(outputs[self.config.result], np.float32)[:count]
+
+    def close(self) -> None:
+        """Frees the weights."""
+        self._executors = []
+        pjrt.release_host_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
