@@ -68,6 +68,7 @@ class Conversation:
 def run(values: flags.FlagValues) -> None:
     params = SamplingParams(**SAMPLING.given(values))
     with load_llm(values, chat_template=values.chat_template) as llm:
+        llm.check_generates()
         if not llm.jobs.model.templates:
             raise HloserveError(
                 f"{values.model} has no chat template; use `hloserve generate`, or give one with "

@@ -19,8 +19,9 @@ def load_llm(values: flags.FlagValues, **more: Any) -> LLM:
 
 def framing(llm: LLM, raw: bool = False, system: str | None = None) -> Callable[[str], Prompt]:
     """How a plain text becomes a prompt."""
-    if raw:
+    if raw or (not llm.generates and not system):
         return str
+    llm.check_generates()
     if not llm.jobs.model.templates and not system:
         logger.info("The model has no chat template, so it continues the prompt as it is")
         return str

@@ -18,7 +18,7 @@ from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime.requests.sampling_params import SamplingParams
 from hloserve.serving.llm import LLM
 from hloserve.serving.prompt.prompts import Chat
-from hloserve.serving.server.defaults import Defaults
+from hloserve.serving.server.defaults import NO_DEFAULTS, Defaults
 from hloserve.serving.server.listener import Listener
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,8 @@ def run(values: flags.FlagValues) -> None:
         from hloserve.cli.inspect_command import describe_running
         from hloserve.serving.server.app import AppOptions, create_app
 
+        if variables or defaults != NO_DEFAULTS:
+            llm.check_generates()
         if variables:
             _try_template(llm, defaults)
         if not listener.is_loopback and not api_key:
@@ -49,12 +51,12 @@ def run(values: flags.FlagValues) -> None:
             api_key=api_key,
             allowed_origins=values.allowed_origins or (),
             defaults=defaults,
-            inspect=partial(describe_running, bundle, llm.session.options, llm.session.config),
+            inspect=partial(describe_running, bundle, llm.session_options, llm.config),
         )
         app = create_app(llm, options)
         gc.freeze()  # or every full collection walks JAX's objects, and stalls all streams
-        listener.serve(app, values.shutdown_timeout, llm.engine)
-        if (failure := llm.engine.failure) is not None:
+        listener.serve(app, values.shutdown_timeout, llm.runner)
+        if (failure := llm.runner.failure) is not None:
             raise HloserveError(f"the engine died of {failure!r}; start the server again")
 
 

@@ -6,6 +6,7 @@ layer(
     order = [
         "server",
         "llm",
+        "retrieval",
         "tokenizer_view",
         "job_builder",
         "reply",

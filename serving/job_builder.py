@@ -40,7 +40,7 @@ class JobBuilder:
         self.max_model_len = max_model_len
         self.default_max_tokens = max_tokens or model.generation.max_new_tokens
         self._longest = min(max_model_len, pool_tokens)
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self._eos_ids = [token_id for token_id in model.eos_ids if token_id < vocab_size]
         # The model cannot make a token past its vocabulary, so there is nothing to forbid.
         self._bad_word_ids = [w for w in model.generation.bad_word_ids if max(w) < vocab_size]
@@ -205,7 +205,7 @@ class JobBuilder:
         with self._grammars_lock:
             if control_ids not in self._grammars:
                 self._grammars[control_ids] = GrammarCompiler(
-                    self.model.tokenizer, self._vocab_size, self._eos_ids, control_ids
+                    self.model.tokenizer, self.vocab_size, self._eos_ids, control_ids
                 )
 
         def compile_start() -> tuple["Matcher", object]:

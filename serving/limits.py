@@ -11,6 +11,7 @@ MAX_BODY_VALUES = 2**20
 MAX_BODY_STRUCTURES = 2**17  # objects, their fields, and lists
 MAX_FIELDS = 256
 MAX_PROMPTS = 4096
+MAX_ENCODED_CHARS = 2**25  # of one HTTP request's texts, with a query counted once for each pair
 MAX_NESTING = 64
 MAX_VALUES = 2**17
 MAX_MESSAGES = 4096

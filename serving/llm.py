@@ -10,11 +10,12 @@ from contextlib import ExitStack
 from dataclasses import fields, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from hloserve.common.cache import Holder
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import DRAFT_FILE
+from hloserve.hlo_tools.contract import DRAFT_FILE, ENCODING_FILE
+from hloserve.hlo_tools.encoding import Encoding
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime.engine.options import EngineOptions
@@ -28,8 +29,15 @@ from hloserve.serving.reply.reader import Job
 from hloserve.serving.reply.results import Choice, Result
 from hloserve.serving.reply.stream import Observer, Stream
 from hloserve.serving.reply.wakeups import Wakeups
+from hloserve.serving.prompt.encoder_input import EncoderInput
+from hloserve.serving.retrieval import Embedding, Retrieval, Score, Texts, cannot
 from hloserve.serving.text.tokenizer import Tokenizer
 from hloserve.serving.tokenizer_view import TokenizerView
+
+if TYPE_CHECKING:
+    from hloserve.runtime.engine.encoder import Encoder
+    from hloserve.runtime.engine.engine import Engine
+    from hloserve.runtime.execution.session import Session
 
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -42,6 +50,9 @@ class LLM:
     `model` is a Hugging Face id, a checkpoint folder or a bundle. `options` are the fields of
     `SessionOptions` and `EngineOptions`, which are also the command line's flags.
     """
+
+    runner: "Engine | Encoder"
+    _retrieval: Retrieval | None = None
 
     def __init__(
         self,
@@ -64,10 +75,14 @@ class LLM:
         engine_options: EngineOptions,
     ) -> None:
         bundle = resolve_bundle(os.fspath(model), session_options.block_size)
+        template = Path(chat_template).expanduser() if chat_template else None
+        self._wakeups, self.lanes = Wakeups(), Lanes()
+        if (bundle / ENCODING_FILE).exists():
+            engine_options.check_for_encoder()
+            return self._start_encoder(bundle, template, session_options)
         if draft := engine_options.draft_model:
             draft = resolve_bundle(os.fspath(draft))
             engine_options = replace(engine_options, draft_model=draft)
-        template = Path(chat_template).expanduser() if chat_template else None
         with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
             loading = pool.submit(TextModel.load, bundle, template)
             # JAX is imported only now, so that a bad option or model is reported at once.
@@ -84,10 +99,9 @@ class LLM:
                 raise HloserveError("draft_model has another tokenizer; use one of the same family")
             self.engine = stack.enter_context(Engine(self.session, engine_options))
             self._resources = stack.pop_all()
-        config = self.session.config
-        self._wakeups = Wakeups()
+        self.config = config = self.session.config
+        self.runner, self.session_options = self.engine, self.session.options
         self.tokenizer = text.tokenizer
-        self.lanes = Lanes()
         self.jobs = JobBuilder(
             text,
             config.vocab_size,
@@ -95,6 +109,77 @@ class LLM:
             config.max_tokens,
             pool_tokens=config.pool_tokens,
         )
+
+    def _start_encoder(self, bundle: Path, template: Path | None, options: SessionOptions) -> None:
+        encoding, text = Encoding.read(bundle), TextModel.load(bundle, template)
+        if template and encoding.template_variables is None:
+            raise HloserveError("chat_template is given, but this model uses none; leave it out")
+        from hloserve.runtime.engine.encoder import Encoder
+        from hloserve.runtime.execution.encoder_session import EncoderSession
+
+        with ExitStack() as stack:
+            session = stack.enter_context(EncoderSession(bundle, options))
+            self.config, self.session_options = session.config, session.options
+            length, self.tokenizer = self.config.max_model_len, text.tokenizer
+            self.runner = encoder = stack.enter_context(Encoder(session))
+            self._retrieval = Retrieval(encoder, EncoderInput(text, encoding, length))
+            self._resources = stack.pop_all()
+        self.jobs = JobBuilder(text, text.tokenizer.size, length, None, pool_tokens=length)
+
+    # A model that generates has its own values for these two.
+    @functools.cached_property
+    def session(self) -> "Session":
+        raise cannot("generate", self.config.result)
+
+    @functools.cached_property
+    def engine(self) -> "Engine":
+        raise cannot("generate", self.config.result)
+
+    @property
+    def generates(self) -> bool:
+        return self._retrieval is None
+
+    def check_generates(self) -> None:
+        if not self.generates:
+            raise cannot("generate", self.config.result)
+
+    def retrieval(self, verb: str) -> Retrieval:
+        """The level below `embed` and `score`. `verb` is for the error of a model that has none."""
+        if self._retrieval is None:
+            raise cannot(verb, self.config.result)
+        return self._retrieval
+
+    def embed(
+        self,
+        prompts: Texts,
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[Embedding]:
+        """One result a text, in order.
+
+        `prompt_name` chooses one of the model's own prompts, such as "query". A text that is too
+        long is refused, unless `truncate_prompt_tokens` is a length, or -1 for the model's.
+        """
+        pending = self.retrieval("embed").embed(
+            prompts, prompt_name, dimensions, truncate_prompt_tokens, Preparation()
+        )
+        return [Embedding(*each) for each in pending.wait()]
+
+    def score(
+        self,
+        queries: Texts,
+        documents: Texts,
+        *,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[Score]:
+        """One result a document, for one query or for its own. An embedder gives the cosine."""
+        pending = self.retrieval("score").score(
+            queries, documents, prompt_name, truncate_prompt_tokens, Preparation()
+        )
+        return [Score(*each) for each in pending.wait()]
 
     def generate(
         self,
@@ -206,6 +291,7 @@ class LLM:
         priority: Priority,
         preparation: Preparation,
     ) -> list[Job]:
+        self.check_generates()
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(batch)
         if len(each) != len(batch) or not all(isinstance(item, SamplingParams) for item in each):
             raise HloserveError(f"params must be one SamplingParams, or a list of {len(batch)}")

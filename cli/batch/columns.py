@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import pydantic
 
@@ -13,6 +13,10 @@ from hloserve.common.errors import HloserveError
 from hloserve.serving.server.bodies import describe_errors
 from hloserve.serving.server.generation.schemas import GenerationRequest
 from hloserve.serving.server.openai.schemas import ChatRequest, CompletionRequest
+from hloserve.serving.llm import LLM
+from hloserve.serving.server.retrieval.schemas import REQUESTS, EmbeddingRequest, RetrievalRequest
+
+R = TypeVar("R", bound=pydantic.BaseModel)
 
 
 class TextRequest(CompletionRequest):
@@ -52,8 +56,26 @@ def read_request(line: Mapping[str, Any], defaults: Mapping[str, Any]) -> Genera
             raise HloserveError(f'{name} has no effect with "{key}"; remove or rename it')
         if meant := _misspelt_field(name, kind):
             raise HloserveError(f"{name} is no field; write {meant}, or rename your own column")
+    return _validated(kind, {**defaults, **fields, "stream": False})
+
+
+def read_retrieval(line: Mapping[str, Any], llm: LLM) -> RetrievalRequest | None:
+    """None for a line that asks for text. To an embedder, a `prompt` is a text to embed."""
+    body = _body(line)
+    if has_url(line) and (kind := REQUESTS.get(str(line["url"]))):
+        return _validated(kind, body)
+    if llm.generates or has_url(line) or body.keys() & _FIELDS - {"model", "prompt"}:
+        llm.check_generates()
+        return None
+    if not isinstance(body.get("prompt"), str):
+        raise HloserveError('a request needs a text as "prompt", or a "url" and a "body"')
+    own = {name: body[name] for name in body.keys() & EmbeddingRequest.model_fields.keys()}
+    return _validated(EmbeddingRequest, own | {"input": body["prompt"]})
+
+
+def _validated(kind: type[R], fields: Mapping[str, Any]) -> R:
     try:
-        return kind.model_validate({**defaults, **fields, "stream": False})
+        return kind.model_validate(fields)
     except pydantic.ValidationError as error:
         raise HloserveError(describe_errors(error.errors())[0]) from None
 

@@ -11,6 +11,7 @@ from hloserve.serving.server.openai.formats import ChatFormat, CompletionFormat
 from hloserve.serving.server.openai.schemas import ChatRequest, CompletionRequest
 from hloserve.serving.server.responses.formats import ResponseWriter
 from hloserve.serving.server.responses.schemas import ResponsesRequest
+from hloserve.serving.server.retrieval.schemas import REQUESTS
 
 
 class Endpoint(NamedTuple):
@@ -29,6 +30,7 @@ def endpoint_of(line: Mapping[str, Any]) -> Endpoint:
     url, method = line["url"], line.get("method") or "POST"
     if method != "POST" or not isinstance(url, str) or url not in _ENDPOINTS:
         raise HloserveError(
-            f"the line asks for {method!r:.20} {url!r:.80}; use POST with {', '.join(_ENDPOINTS)}"
+            f"the line asks for {method!r:.20} {url!r:.80}; use POST with "
+            + ", ".join([*_ENDPOINTS, *REQUESTS])
         )
     return _ENDPOINTS[url]

@@ -4,12 +4,13 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 from starlette.exceptions import HTTPException
 
-from hloserve.cli.batch.columns import TextRequest, has_url, own_columns, read_request
+from hloserve.cli.batch.columns import TextRequest, has_url, own_columns, read_request, read_retrieval
 from hloserve.cli.batch.endpoints import Endpoint, endpoint_of
 from hloserve.cli.batch.lines import Line
 from hloserve.cli.batch.output import Output
@@ -25,6 +26,7 @@ from hloserve.serving.server.generation.jobs import build_jobs
 from hloserve.serving.server.generation.schemas import GenerationRequest
 from hloserve.serving.server.generation.writer import Writer
 from hloserve.serving.server.request_log import new_id
+from hloserve.serving.server.retrieval.schemas import RetrievalRequest
 
 _LINES_PER_ROW = 2  # in flight, so that the engine never waits and memory does not follow the file
 # All that a result may have, so that a column of the input has one name on every line.
@@ -47,7 +49,10 @@ class BatchJob:
         frame: Callable[[str], Prompt],
         output: Output,
     ) -> None:
+        if defaults:
+            llm.check_generates()
         self._llm = llm
+        self._reserved = _RESULT_KEYS if llm.generates else _RESULT_KEYS - {"text"} | {"embedding"}
         self._model = model
         self._defaults = defaults
         self._frame = frame
@@ -71,7 +76,7 @@ class BatchJob:
                     return
                 self._output.write(line, await self._answer(line))
 
-        rows = self._llm.session.config.max_num_seqs
+        rows = self._llm.config.max_num_seqs
         await asyncio.gather(*(work() for _ in range(_LINES_PER_ROW * rows)))
 
     async def _answer(self, line: Line) -> dict[str, Any]:
@@ -79,12 +84,13 @@ class BatchJob:
         fields: dict[str, Any] = {}
         try:
             fields = line.parse()
-            record |= own_columns(fields, _RESULT_KEYS)
-            body = read_request(fields, self._defaults)
-            if has_url(fields):
-                record |= await self._post(body, endpoint_of(fields))
+            record |= own_columns(fields, self._reserved)
+            if retrieval := read_retrieval(fields, self._llm):
+                record |= await self._retrieve(retrieval, has_url(fields))
+            elif has_url(fields):
+                record |= await self._post(read_request(fields, self._defaults), endpoint_of(fields))
             else:
-                record |= await self._generate(body)
+                record |= await self._generate(read_request(fields, self._defaults))
             self._num_done += 1
         except (HloserveError, HTTPException) as error:
             failure = failure_of(error)
@@ -93,6 +99,14 @@ class BatchJob:
             record |= _response(failure.status, openai_shape(failure)) if has_url(fields) else {}
             self._num_failed += 1
         return record
+
+    async def _retrieve(self, body: RetrievalRequest, is_posted: bool) -> dict[str, Any]:
+        pending = await self._llm.lanes.run(partial(body.start, self._llm))
+        await asyncio.wrap_future(pending.future)
+        reply = body.reply(pending, body.model or self._model)
+        if is_posted:
+            return _response(200, reply)
+        return {"embedding": reply["data"][0]["embedding"], "prompt_tokens": pending.num_tokens}
 
     async def _generate(self, body: GenerationRequest) -> dict[str, Any]:
         prompt, params = only_prompt(body, self._frame), body.sampling_params()

@@ -39,6 +39,7 @@ class Attention(nnx.Module):
         self.sinks = weight(config.num_attention_heads) if sinks else None
         self.rope = config.rope if rotary else None
         self.window, self.scale, self.soft_cap = window, scale, soft_cap or 0
+        self.is_causal = True  # which only an encoder may change
         frees = 0 < window < config.max_model_len and not keeps_all
         self.caches: tuple[Cache, ...] = (
             Window(*config.kv_shape, window) if frees else config.kv_shape,
@@ -68,6 +69,11 @@ class Attention(nnx.Module):
     def attend(
         self, q: Array, k: Array, v: Array, context: Context, pool: int | None = None
     ) -> Array:
+        if not context.pools:
+            mixed = ops.self_attention(
+                q, k, v, context.batch, scale=self.scale, window=self.window, causal=self.is_causal
+            )
+            return mixed.reshape(mixed.shape[0], -1)
         mixed = context.update(
             ops.paged_attention,
             *(q, k, v),

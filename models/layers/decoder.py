@@ -88,6 +88,14 @@ class Decoder(nnx.Module):
             return self._outputs(self.norm(x), batch), context.pools
         return self.logits(self.norm(ops.select_rows(x, batch.logits_indices))), context.pools
 
+    def hidden(self, batch: Batch) -> Array:
+        """The last states of an encoder's whole requests."""
+        context = Context(batch, [])
+        x = self.embed(context)
+        for layer in self.layers:
+            x = layer(x, context)
+        return self.norm(x)
+
     def draft(self, batch: Batch, pools: list[Any]) -> tuple[Any, list[Any]]:
         """The step of the prediction head. Its `input_embeds` are either step's `hidden`."""
         assert self.mtp is not None and batch.input_embeds is not None

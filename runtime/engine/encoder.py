@@ -35,10 +35,6 @@ class _Call:
             self.future.set_exception(error) if error else self.future.set_result(self.results)
 
 
-def whole_text(token_ids: Sequence[int], token_type_ids: Sequence[int] = ()) -> BatchRow:
-    return BatchRow(token_ids, 0, (), 1, token_type_ids=token_type_ids)
-
-
 class Encoder:
     """Calls take turns, a text at a time, so that a query never waits for a whole corpus."""
 
@@ -58,8 +54,9 @@ class Encoder:
         self._thread.start()
         atexit.register(self.close)  # the interpreter must not exit in the middle of a step
 
-    def submit(self, rows: Sequence[BatchRow]) -> Future[np.ndarray]:
-        """Queues rows from `whole_text`. Cancelling the result stops the work."""
+    def submit(self, texts: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Future[np.ndarray]:
+        """Takes each text's token ids, and type ids if any. Cancelling the result ends the work."""
+        rows = [BatchRow(ids, 0, (), 1, token_type_ids=types) for ids, types in texts]
         for length in (len(row.token_ids) for row in rows):
             if not length:
                 raise HloserveError("a text has no tokens; give some text")

@@ -1,7 +1,7 @@
 """The user's choices for an engine, beyond those of its session."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from hloserve.common.errors import HloserveError
@@ -48,6 +48,14 @@ class EngineOptions:
                 "kv_cache_dir and kv_host_gib extend the prefix cache, but enable_prefix_caching "
                 "is off; turn it on"
             )
+
+    def check_for_encoder(self) -> None:
+        for name in (each.name for each in fields(self)):
+            is_idle = name in ("kv_secret", "enable_prefix_caching") or getattr(self, name) == "off"
+            if not is_idle and getattr(self, name) not in (None, getattr(EngineOptions, name)):
+                raise HloserveError(
+                    f"{name} is for a model that generates, and this one does not; leave it out"
+                )
 
     def check_role(self, role: str) -> None:
         """Raises unless these options suit a session's role. Call it before loading a model."""

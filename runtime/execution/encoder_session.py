@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.contract import ENCODING_FILE
 from hloserve.hlo_tools.options import SessionOptions
-from hloserve.hlo_tools.program import Program
+from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.runtime.execution import pjrt, sizing
@@ -21,10 +23,13 @@ logger = logging.getLogger(__name__)
 
 
 class EncoderSession:
-    def __init__(self, program: Program, options: SessionOptions) -> None:
+    def __init__(self, bundle: Path, options: SessionOptions) -> None:
+        program = load_program(bundle)
         assert program.weights is not None
         self.options = options = sizing.resolve_options(options)
         self.config = config = SessionConfig.from_program(program, options)
+        if config.cache_kinds:
+            raise HloserveError(f"{bundle} gives logits, so it must have no {ENCODING_FILE}")
         devices = pjrt.Devices(options.platform or "cpu", 1)
         compiler = Compiler(program, options, config)
         compiled = compiler.compile(devices)

@@ -82,6 +82,11 @@ class ChatTemplate:
         thinking = Thinking.OPEN if is_open else Thinking.OVER
         return ChatPrompt(text if rest.startswith(" ") else text.rstrip(), thinking, dialect, use)
 
+    def render_as_given(self, messages: Sequence[Turn], variables: Mapping[str, Any]) -> str:
+        """For a template with roles of its own, such as a reranker's."""
+        context = {**variables, "messages": self._as_text(messages, lambda: None)}
+        return self._without_idle_breakers("".join(self._pieces(context)))
+
     def _call_form(self, use: ToolUse | None) -> CallForm | None:
         form = self.conventions.dialect.calls
         if not use:

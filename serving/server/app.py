@@ -25,6 +25,7 @@ from hloserve.serving.server.openai import routes as openai
 from hloserve.serving.server.page import routes as page
 from hloserve.serving.server.request_log import ID_HEADERS, RequestLog
 from hloserve.serving.server.responses import routes as responses
+from hloserve.serving.server.retrieval import routes as retrieval
 from hloserve.serving.server.service import Service
 
 _OPEN_PATHS = ("/health", "/get_load")  # routers call these without a key
@@ -45,9 +46,9 @@ def create_app(llm: LLM, options: AppOptions) -> FastAPI:
     app = FastAPI(title="hloserve", version=hloserve.__version__, docs_url=None, redoc_url=None)
     app.router.route_class = GuardedRoute
     names = options.model_names
-    admission, metrics = Admission(options.max_num_queued_reqs), Metrics(llm.engine, names[0])
+    admission, metrics = Admission(options.max_num_queued_reqs), Metrics(llm.runner, names[0])
     service = Service(llm, names, admission, metrics, options.defaults)
-    for protocol in (openai, responses, anthropic):
+    for protocol in (openai, responses, anthropic, retrieval):
         protocol.add_routes(app, service)
     _add_operations_routes(app, service)
     page.add_routes(app, service, options.inspect)

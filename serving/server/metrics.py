@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from hloserve.runtime.engine.encoder import Encoder
 from hloserve.runtime.engine.engine import Engine
 from hloserve.runtime.requests.outputs import Output
 from hloserve.serving.reply.stream import Observer
@@ -37,7 +38,7 @@ _LABEL = "model_name"
 
 
 class Metrics:
-    def __init__(self, engine: Engine, model: str) -> None:
+    def __init__(self, engine: Engine | Encoder, model: str) -> None:
         self._engine = engine
         self._model = model
         self._registry = registry = CollectorRegistry()
@@ -80,7 +81,7 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats()
-        usage = stats.used_blocks / stats.num_blocks
+        usage = stats.used_blocks / (stats.num_blocks or 1)
         yield self._sample(GaugeMetricFamily, "vllm:kv_cache_usage_perc", "From 0 to 1", usage)
         for kind, rows in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, field, about in rows:

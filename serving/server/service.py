@@ -58,7 +58,7 @@ class Service:
         return tokens
 
     def check_tokens(self, name: str, tokens: Sequence[int]) -> None:
-        vocab_size, limit = self.llm.session.config.vocab_size, self._most_tokens
+        vocab_size, limit = self.llm.jobs.vocab_size, self._most_tokens
         if len(tokens) > limit:
             raise HloserveError(f"{name} has {len(tokens):,} tokens; the limit here is {limit:,}")
         if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
@@ -73,7 +73,7 @@ class Service:
         return _BUSY_PAUSE_S if self.admission.load >= _BUSY_LOAD else 0
 
     def check_alive(self) -> None:
-        if self.llm.engine.failure is not None:
+        if self.llm.runner.failure is not None:
             raise HTTPException(503, "the engine has died; see the server's log, and restart it")
 
     def check_model(self, body: ModelBody) -> str:

@@ -47,15 +47,34 @@ class Tokenizer:
         self.drops_first_space = any(map(_drops_first_space, self._recipe.decoders))
         self._byte_level = is_byte_level(self._recipe.decoders)
         self.token_bytes = functools.cache(self.spell)
+        self._cutting = functools.lru_cache(8)(self._build_cutting)
 
     def is_far_over(self, text: str, num_tokens: int) -> bool:
         """Whether a start of the text is already longer. The cost follows `num_tokens` alone."""
+        return len(self.start_of(text, num_tokens)) < len(text)
+
+    def start_of(self, text: str, num_tokens: int) -> str:
+        """A start of the text that is well over `num_tokens` long, or else all of it."""
         size = _USUAL_CHARS_PER_TOKEN * (num_tokens + _CUT_TOKENS)
         while size < len(text):
             if len(self.encode(text[:size])) > num_tokens + _CUT_TOKENS:
-                return True
+                return text[:size]
             size *= 2
-        return False
+        return text
+
+    def encode_all(
+        self, items: Sequence[str] | Sequence[tuple[str, str]], cut_to: int | None
+    ) -> list[tokenizers.Encoding]:
+        """Texts or pairs, with their special tokens. A pair is cut in its longer text first."""
+        backend = self._backend if cut_to is None else self._cutting(cut_to)
+        return backend.encode_batch_fast(list(items))
+
+    def num_added(self, is_pair: bool) -> int:
+        return self._backend.num_special_tokens_to_add(is_pair)
+
+    @property
+    def size(self) -> int:
+        return self._backend.get_vocab_size()
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Encodes without holding the GIL. A BOS that the text has is not added again."""
@@ -138,17 +157,26 @@ class Tokenizer:
             added_tokens=[restyled(t, lstrip=False, rstrip=False) for t in recipe.added_tokens],
         ).build()
 
+    def _build_cutting(self, num_tokens: int) -> tokenizers.Tokenizer:
+        backend = self._build(self._recipe)
+        backend.enable_truncation(num_tokens)
+        return backend
+
     def _build(self, recipe: Recipe) -> tokenizers.Tokenizer:
         backend = recipe.build()
         backend.encode_special_tokens = bool(self.settings.get("split_special_tokens"))
         return backend
 
 
-def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+def check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise HloserveError(f"the text is not valid Unicode at index {error.start}") from None
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    check_unicode(text)
     return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 

@@ -46,6 +46,7 @@ class Answer(Response):
     ) -> None:
         super().__init__()
         service.check_alive()
+        service.llm.check_generates()
         model = service.check_model(body)
         self._service = service
         self._request = request

@@ -59,4 +59,4 @@ def add_routes(app: FastAPI, service: Service, inspect: Callable[[], Object]) ->
 
     @app.get("/page/pool", include_in_schema=False)
     def pool() -> Object:
-        return asdict(service.llm.engine.stats())
+        return asdict(service.llm.runner.stats())

@@ -1,0 +1,1 @@
+"""Embeddings as OpenAI serves them, reranking as Cohere and Jina do, and vLLM's scores."""
