@@ -80,7 +80,7 @@ def check_caches(caches: Any) -> None:
             return all(map(is_size, astuple(cache)))
         return np.shape(cache) == (2,) and all(map(is_size, cache))
 
-    if not caches or not all(map(is_valid, caches)):
+    if not isinstance(caches, Sequence) or not all(map(is_valid, caches)):
         raise HloserveError(
             f"kv_shapes is {caches!r}; give (kv_heads, head_dim), or a Window, a Latent or a "
             "State, for each layer"

@@ -23,6 +23,8 @@ def run_eagerly(
 ) -> list[np.ndarray]:
     """Returns the logits `[len(prompt), vocab]` after each token of each prompt.
 
+    With no `kv_shapes`, it returns each prompt's embedding or score.
+
     The prompts share one step, as requests do. Nothing is traced, so `print` and a debugger work.
     `step`, `weights` and `kv_shapes` are as for `export`.
     """
@@ -38,7 +40,8 @@ def run_eagerly(
         "seq_lens": lengths,
         "block_tables": np.arange(len(prompts) * pages).reshape(-1, pages),
         "request_distribution": [0, 0, len(prompts)],
-        "logits_indices": np.arange(starts[-1]),
+        "logits_indices": np.arange(starts[-1]) if kv_shapes else np.subtract(starts[1:], 1),
+        "token_type_ids": [0] * starts[-1],
         "state_reads": [-1] * len(prompts),
         "state_writes": [-1] * starts[-1],
     }
@@ -47,4 +50,7 @@ def run_eagerly(
     counts = dict.fromkeys(CacheKind, len(prompts) * pages) | {CacheKind.STATE: 1}
     pools = jax.tree.map(jnp.zeros_like, pool_types(kv_shapes, counts, BLOCK_SIZE_MULTIPLE))
     logits, _ = step(jax.tree.map(jnp.asarray, weights), batch, pools)
+    if not kv_shapes:
+        (rows,) = logits.values()
+        return list(np.asarray(rows, np.float32))
     return [np.asarray(logits[start:end], np.float32) for start, end in pairwise(starts)]

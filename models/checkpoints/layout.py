@@ -24,7 +24,13 @@ TOKENIZER_SOURCES = {
     "additional_chat_templates/tool_use.jinja": "chat_template.tool_use.jinja",
 }
 TOKENIZER_FILES = frozenset(TOKENIZER_SOURCES.values())
+# Those of sentence-transformers. Its other modules each have a folder, such as 1_Pooling.
+MODULES_FILE = "modules.json"
+TRANSFORMER_FILE = "sentence_bert_config.json"
+SENTENCE_FILE = "config_sentence_transformers.json"
+MODULE_FILES = "[0-9]*_*/*"
 TEXT_FILES = (CONFIG_FILE, GENERATION_FILE, INDEX_FILE, *TOKENIZER_SOURCES)
+TEXT_FILES += (MODULES_FILE, TRANSFORMER_FILE, SENTENCE_FILE)
 
 MAX_BLOCK_SIZE = 1024
 

@@ -51,10 +51,11 @@ def trace_program(
     """
     t, r, p, num_logits, *counts = jax.export.symbolic_shape(", ".join(_TRIAL_SIZES))
     shapes = [(t,), (t,), (r + 1,), (r,), (r, p), (3,), (num_logits,), (r, p), (r,), (t,)]
-    shapes.append((t, embeds_size))
+    shapes += [(t, embeds_size), (t,)]
     kinds = list(map(kind_of, kv_shapes))
     unused = OPTIONAL_ROLES - {role for kind in kinds for role in CACHE_ROLES.get(kind, ())}
     unused -= {Role.INPUT_EMBEDS} if embeds_size else set()
+    unused -= set() if kv_shapes else {Role.TOKEN_TYPE_IDS}
     roles = {role: shape for role, shape in zip(Role, shapes, strict=True) if role not in unused}
     batch = [
         ShapeDtypeStruct(shape, jnp.float32 if role is Role.INPUT_EMBEDS else jnp.int32)
@@ -96,6 +97,8 @@ def trace_program(
 
 
 def _checked(result: Any, pools: list[Any], num_logits: Any) -> tuple[Any, list[Any]]:
+    if not pools:
+        return _checked_encoding(result, num_logits), []
     match result:
         case ({Result.LOGITS: logits, **others}, updated):
             logits, updated = _checked((logits, updated), pools, num_logits)
@@ -111,6 +114,25 @@ def _checked(result: Any, pools: list[Any], num_logits: Any) -> tuple[Any, list[
         f"the step must return (logits, pools), with all {len(pools)} pools in the order, shape "
         "and dtype that they came in"
     )
+
+
+def _checked_encoding(result: Any, num_logits: Any) -> dict[str, Array]:
+    match result:
+        case ({Result.EMBEDDING: Array(shape=(rows, int())) as x, **rest}, []) if not rest:
+            name = Result.EMBEDDING
+        case ({Result.SCORE: Array(shape=(rows, 1)) as x, **rest}, []) if not rest:
+            name = Result.SCORE
+        case _:
+            raise HloserveError(
+                'kv_shapes is empty, so the step must return ({"embedding": x[L, D]}, []) or '
+                '({"score": x[L, 1]}, []); for logits, give (kv_heads, head_dim) for each layer'
+            )
+    if rows != num_logits:
+        raise HloserveError(
+            f"the step's {name} is {x.shape}, but must have L rows; get one for each request with "
+            "ops.pool_rows(x, batch)"
+        )
+    return {name: x.astype(jnp.float32)}
 
 
 def _types(arrays: Sequence[Any]) -> list[Any]:

@@ -1,6 +1,6 @@
 """Turns your own step function and weights into a bundle."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.encoding import Encoding
 from hloserve.models.batch import Batch, Step
 from hloserve.models.caches import Cache, check_caches, is_size
 from hloserve.models.checkpoints.hub import download_text_files
@@ -32,6 +33,7 @@ def export(
     max_model_len: int,
     tokenizer: str | Path,
     block_size: int | None = None,
+    prompts: Mapping[str, str] | None = None,
 ) -> None:
     """Writes a bundle to the folder `output`, whole or not at all.
 
@@ -40,14 +42,19 @@ def export(
         weights: Any tree of arrays, such as a dictionary or a Flax NNX module.
         output: A new or empty folder, or an earlier export, which is replaced.
         kv_shapes: For each pool, `(kv_heads, head_dim)`, a `Window`, a `Latent` or a `State`.
+            With none, the step returns `{"embedding": x}` or `{"score": x}` in place of logits.
         max_model_len: The longest context that the model supports.
         tokenizer: A folder or hub id, for the tokenizer, chat template and EOS ids.
         block_size: The tokens in a KV block.
+        prompts: For an encoder, what a request may ask to have put before its texts, by name.
     """
     block_size = checked_block_size(block_size)
     if not is_size(max_model_len):
         raise HloserveError(f"max_model_len is {max_model_len!r}; give a number of tokens")
     check_caches(kv_shapes)
+    if prompts and kv_shapes:
+        raise HloserveError("prompts are for an encoder, which has no kv_shapes; leave them out")
+    encoding = {} if kv_shapes else Encoding(dict(prompts or {})).as_file()
     tree = WeightTree(weights)
     tensors = {name: _as_tensor(name, leaf) for name, leaf in tree.leaves.items()}
     with staged(Path(output)) as folder:
@@ -60,7 +67,7 @@ def export(
             max_model_len,
             keeps_lines=True,
         )
-        write_bundle(folder, program, tensors, texts)
+        write_bundle(folder, program, tensors, texts | encoding)
 
 
 @dataclass(frozen=True)
