@@ -44,7 +44,9 @@ def self_attention(
         sums = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros_like(tile))
         _, total, mixed = lax.fori_loop(0, (high - low + TILE - 1) // TILE, add_keys, sums)
         mixed = jnp.where(slots < end, mixed / total, 0)
-        return jnp.minimum(slot + TILE, end), lax.dynamic_update_slice_in_dim(output, mixed, slot, 0)
+        return jnp.minimum(slot + TILE, end), lax.dynamic_update_slice_in_dim(
+            output, mixed, slot, 0
+        )
 
     start = (jnp.int32(0), jnp.zeros_like(queries))
     _, output = lax.while_loop(lambda state: state[0] < starts[-1], attend_tile, start)

@@ -15,7 +15,13 @@ from hloserve.hlo_tools.signature import DTYPES, Parameter, Signature, TensorTyp
 CPU_STEP, ACCELERATOR_STEP = {"T": 512, "R": 64}, {"T": 2048, "R": 256}
 MIN_LOGITS = 64  # scoring a prompt advances this many tokens a step, at least
 MAX_STEP_SIZES = {"T": 1 << 16, "R": 1 << 12}
-_ONLY_FOR_DECODERS: tuple[str, ...] = ("max_tokens", "num_blocks", "slice_byte_size", "role", "kv_cache_batch_size")
+_ONLY_FOR_DECODERS: tuple[str, ...] = (
+    "max_tokens",
+    "num_blocks",
+    "slice_byte_size",
+    "role",
+    "kv_cache_batch_size",
+)
 _ONLY_FOR_DECODERS += ("kv_cache_memory_bytes", "tensor_parallel_size")
 _QUANTIZED_BYTES = {"int8": 8.25 / 8, "int4": 5.25 / 8}  # int4 keeps its tables in 8 bits
 
@@ -131,7 +137,9 @@ class SessionConfig:
         )
 
     @classmethod
-    def _for_encoder(cls, program: Program, found: Scan, options: SessionOptions) -> "SessionConfig":
+    def _for_encoder(
+        cls, program: Program, found: Scan, options: SessionOptions
+    ) -> "SessionConfig":
         for name in _ONLY_FOR_DECODERS:
             if getattr(options, name) != getattr(SessionOptions, name):
                 raise HloserveError(

@@ -9,7 +9,12 @@ from hloserve.common.cache import ArtifactCache, Holder, mark_damaged
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import DRAFT_FILE, PROGRAM_FILES, WEIGHTS_FILE
 from hloserve.hlo_tools.manifest import Manifest
-from hloserve.models.checkpoints.layout import TEXT_FILES, checked_block_size, is_bundle
+from hloserve.models.checkpoints.layout import (
+    MODULE_FILES,
+    TEXT_FILES,
+    checked_block_size,
+    is_bundle,
+)
 from hloserve.models.checkpoints.locate import downloaded_snapshot, local_folder
 
 KIND = "bundles"
@@ -91,7 +96,9 @@ def _export_key(folder: Path, block_size: int) -> str:
             digest.update(source.read_bytes())
     try:
         paths = {
-            path for pattern in (*TEXT_FILES, "*.safetensors") for path in folder.glob(pattern)
+            path
+            for pattern in (*TEXT_FILES, MODULE_FILES, "*.safetensors")
+            for path in folder.glob(pattern)
         }
         for path in sorted(filter(Path.exists, paths)):
             name, stat = str(path.relative_to(folder)), path.stat()

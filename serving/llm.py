@@ -21,6 +21,7 @@ from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime.engine.options import EngineOptions
 from hloserve.runtime.requests.sampling_params import SamplingParams
 from hloserve.serving.job_builder import JobBuilder
+from hloserve.serving.prompt.encoder_input import EncoderInput
 from hloserve.serving.prompt.messages import Message
 from hloserve.serving.prompt.preparation import Lanes, Preparation
 from hloserve.serving.prompt.prompts import Chat, Prompt
@@ -29,7 +30,6 @@ from hloserve.serving.reply.reader import Job
 from hloserve.serving.reply.results import Choice, Result
 from hloserve.serving.reply.stream import Observer, Stream
 from hloserve.serving.reply.wakeups import Wakeups
-from hloserve.serving.prompt.encoder_input import EncoderInput
 from hloserve.serving.retrieval import Embedding, Retrieval, Score, Texts, cannot
 from hloserve.serving.text.tokenizer import Tokenizer
 from hloserve.serving.tokenizer_view import TokenizerView
@@ -79,7 +79,8 @@ class LLM:
         self._wakeups, self.lanes = Wakeups(), Lanes()
         if (bundle / ENCODING_FILE).exists():
             engine_options.check_for_encoder()
-            return self._start_encoder(bundle, template, session_options)
+            self._start_encoder(bundle, template, session_options)
+            return
         if draft := engine_options.draft_model:
             draft = resolve_bundle(os.fspath(draft))
             engine_options = replace(engine_options, draft_model=draft)

@@ -10,10 +10,10 @@ import pydantic
 
 from hloserve.cli.batch.endpoints import endpoint_of
 from hloserve.common.errors import HloserveError
+from hloserve.serving.llm import LLM
 from hloserve.serving.server.bodies import describe_errors
 from hloserve.serving.server.generation.schemas import GenerationRequest
 from hloserve.serving.server.openai.schemas import ChatRequest, CompletionRequest
-from hloserve.serving.llm import LLM
 from hloserve.serving.server.retrieval.schemas import REQUESTS, EmbeddingRequest, RetrievalRequest
 
 R = TypeVar("R", bound=pydantic.BaseModel)

@@ -10,7 +10,13 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from starlette.exceptions import HTTPException
 
-from hloserve.cli.batch.columns import TextRequest, has_url, own_columns, read_request, read_retrieval
+from hloserve.cli.batch.columns import (
+    TextRequest,
+    has_url,
+    own_columns,
+    read_request,
+    read_retrieval,
+)
 from hloserve.cli.batch.endpoints import Endpoint, endpoint_of
 from hloserve.cli.batch.lines import Line
 from hloserve.cli.batch.output import Output
@@ -88,7 +94,9 @@ class BatchJob:
             if retrieval := read_retrieval(fields, self._llm):
                 record |= await self._retrieve(retrieval, has_url(fields))
             elif has_url(fields):
-                record |= await self._post(read_request(fields, self._defaults), endpoint_of(fields))
+                record |= await self._post(
+                    read_request(fields, self._defaults), endpoint_of(fields)
+                )
             else:
                 record |= await self._generate(read_request(fields, self._defaults))
             self._num_done += 1

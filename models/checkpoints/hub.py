@@ -10,7 +10,9 @@ from huggingface_hub import HfApi, errors, snapshot_download
 from hloserve.common.errors import HloserveError
 from hloserve.models.architectures import read_config
 from hloserve.models.checkpoints.checkpoint import no_weights_error, shard_names
+from hloserve.models.checkpoints.encoder_model import is_encoder, read_encoder
 from hloserve.models.checkpoints.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, TEXT_FILES
+from hloserve.models.checkpoints.sentence_files import module_files
 
 
 def download_text_files(repo_id: str) -> Path:
@@ -25,7 +27,10 @@ def download_checkpoint(repo_id: str) -> Path:
             f"{repo_id} has no {CONFIG_FILE}; if it is GGUF or an adapter, use the safetensors "
             "checkpoint that it was made from"
         )
-    read_config(folder / CONFIG_FILE)  # refuse now, rather than after gigabytes
+    if is_encoder(folder):  # refuse now, rather than after gigabytes
+        read_encoder(_download(repo_id, [CONFIG_FILE, *module_files(folder)]))
+    else:
+        read_config(folder / CONFIG_FILE)
     is_sharded = (folder / INDEX_FILE).exists()
     folder = _download(repo_id, shard_names(folder / INDEX_FILE) if is_sharded else [SINGLE_FILE])
     if not is_sharded and not (folder / SINGLE_FILE).exists():

@@ -20,7 +20,6 @@ from hloserve.models.checkpoints.layout import (
     TOKENIZER_CONFIG_FILE,
     TRANSFORMER_FILE,
 )
-from hloserve.models.encoders import family_of
 from hloserve.models.layers.fields import Size, validated
 
 S = TypeVar("S", bound=BaseModel)
@@ -78,7 +77,7 @@ class LogitScore(BaseModel):
 
 
 class _Entry(BaseModel):
-    path: str = Field(pattern=r"^(\w[\w.-]*)?$")
+    path: str = Field(pattern=r"^(\d+_\w+)?$")
     type: str
 
 
@@ -111,10 +110,6 @@ class Recipe:
     encoding: Encoding
 
 
-def is_encoder(folder: Path) -> bool:
-    return (folder / MODULES_FILE).exists() or bool(family_of(read_settings(folder / CONFIG_FILE)))
-
-
 def module_files(folder: Path) -> list[str]:
     """Those that the listed modules may have."""
     paths = [entry.path for entry in _entries(folder) if entry.path]
@@ -125,7 +120,9 @@ def read_recipe(folder: Path, classifies: bool) -> Recipe:
     stages: dict[str, Stage] = {}
     for index, entry in enumerate(_entries(folder)):
         package, kind = entry.type.partition(".")[0], entry.type.rpartition(".")[2]
-        fits = kind in _STAGES and entry.path if index else (kind, entry.path) == ("Transformer", "")
+        fits = (
+            kind in _STAGES and entry.path if index else (kind, entry.path) == ("Transformer", "")
+        )
         if package != "sentence_transformers" or not fits:
             raise HloserveError(
                 f"{folder / MODULES_FILE}: {entry.type} in {entry.path!r} is not implemented; use "
@@ -176,7 +173,7 @@ def _entries(folder: Path) -> list[_Entry]:
         return RootModel[list[_Entry]].model_validate(json.loads(text)).root
     except (ValueError, RecursionError):
         raise HloserveError(
-            f"{path} must list objects, each with a type and a folder's name as path; restore it"
+            f"{path} must list objects, each with a type and a path such as 1_Pooling; restore it"
         ) from None
 
 

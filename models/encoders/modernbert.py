@@ -67,7 +67,9 @@ class ModernBertLayer(nnx.Module):
         )
         self.merge = Linear(hidden, hidden, Shard.ROW, config.attention_bias)
         self.mlp_norm = config.norm()
-        self.gate, self.up = (Linear(hidden, inner, Shard.COLUMN, config.mlp_bias) for _ in range(2))
+        self.gate, self.up = (
+            Linear(hidden, inner, Shard.COLUMN, config.mlp_bias) for _ in range(2)
+        )
         self.down = Linear(inner, hidden, Shard.ROW, config.mlp_bias)
         self.head_dim, self.activation = config.head_dim, op_activation(config.hidden_activation)
         self.rope = ropes[kind]
@@ -88,7 +90,9 @@ class ModernBertLayer(nnx.Module):
 
 
 class ModernBert(nnx.Module):
-    def __init__(self, config: ModernBertConfig, ropes: Mapping[str, Rope], classifies: bool) -> None:
+    def __init__(
+        self, config: ModernBertConfig, ropes: Mapping[str, Rope], classifies: bool
+    ) -> None:
         hidden, indices = config.hidden_size, range(config.num_hidden_layers)
         self.tok_embeddings = Embedding(hidden, config.vocab_size, Shard.COLUMN)
         self.norm, self.final_norm = config.norm(), config.norm()

@@ -13,7 +13,13 @@ from rich.console import Console
 from hloserve.common.errors import HloserveError
 from hloserve.common.locks import locked
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import DRAFT_FILE, MANIFEST_FILE, PROGRAM_FILES, WEIGHTS_FILE
+from hloserve.hlo_tools.contract import (
+    DRAFT_FILE,
+    ENCODING_FILE,
+    MANIFEST_FILE,
+    PROGRAM_FILES,
+    WEIGHTS_FILE,
+)
 from hloserve.hlo_tools.finite import FiniteCheck
 from hloserve.hlo_tools.manifest import Checksum, write_manifest
 from hloserve.models.checkpoints.layout import GENERATION_FILE, TOKENIZER_FILES
@@ -21,7 +27,7 @@ from hloserve.models.checkpoints.tensors import DTYPES, FileTensor, Tensor, writ
 
 _PROGRAM_FILE = PROGRAM_FILES[0]
 _OWN_FILES = {MANIFEST_FILE, _PROGRAM_FILE, WEIGHTS_FILE, GENERATION_FILE, *TOKENIZER_FILES}
-_OWN_FILES |= {DRAFT_FILE}
+_OWN_FILES |= {DRAFT_FILE, ENCODING_FILE}
 # While an export runs, these and its output's name make the names of what it keeps beside it.
 _LOCK, _NEW, _OLD = ".hloserve-lock-", ".hloserve-new-", ".hloserve-old-"
 

@@ -6,12 +6,14 @@ from typing import NamedTuple
 from hloserve.common.errors import HloserveError
 from hloserve.models.architectures import build_model, read_config, stored_rules
 from hloserve.models.checkpoints.checkpoint import Checkpoint
+from hloserve.models.checkpoints.encoder_model import EncoderModel, is_encoder, read_encoder
 from hloserve.models.checkpoints.hub import download_checkpoint
 from hloserve.models.checkpoints.layout import CONFIG_FILE, checked_block_size, is_bundle
 from hloserve.models.checkpoints.locate import local_folder, require_config
 from hloserve.models.checkpoints.text_side import read_text_files
 from hloserve.models.exporting.bundle import staged, write_bundle
 from hloserve.models.exporting.decoder_programs import trace_decoder
+from hloserve.models.exporting.encoder_export import convert_encoder
 from hloserve.models.exporting.weight_tree import WeightTree
 from hloserve.models.layers.architecture import Rules
 from hloserve.models.layers.config import DecoderConfig
@@ -33,16 +35,21 @@ class Source(NamedTuple):
     texts: dict[str, str]
 
 
-def read_checkpoint(source: Path, rules: Rules | None = None) -> Source:
+def read_checkpoint(source: Path, rules: Rules | None = None) -> Source | EncoderModel:
     """Reads all but the weights' values. By default, the architecture's rules name them."""
     require_config(source)
+    if is_encoder(source):
+        return read_encoder(source)
     config = read_config(source / CONFIG_FILE)
     checkpoint = Checkpoint(source, stored_rules(config) if rules is None else rules)
     return Source(config, checkpoint, read_text_files(source))
 
 
-def convert(source: Source, folder: Path, block_size: int) -> None:
+def convert(source: Source | EncoderModel, folder: Path, block_size: int) -> None:
     """Fills an empty `folder`. Weights keep their bits, and pass through a small buffer."""
+    if isinstance(source, EncoderModel):
+        convert_encoder(source, folder)
+        return
     config, checkpoint, texts = source
     if config.tie_word_embeddings and not checkpoint.tie_head():
         config = config.model_copy(update={"tie_word_embeddings": False})

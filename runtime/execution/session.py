@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import DRAFT_FILE, CacheKind, Result
+from hloserve.hlo_tools.contract import DRAFT_FILE, ENCODING_FILE, CacheKind, Result
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.scan import scan
@@ -60,7 +60,8 @@ class Session:
         self.config = config = SessionConfig.from_program(program, options, budget)
         if config.result is not Result.LOGITS:
             raise HloserveError(
-                f"{bundle} gives a text's {config.result}, and no logits; use a model that generates"
+                f"{bundle} gives a text's {config.result}, and no logits; use a model that "
+                f"generates, or serve this one with an {ENCODING_FILE} in its folder"
             )
 
         compiler = Compiler(program, options, config)

@@ -1,8 +1,8 @@
 """Turns texts, and pairs of them, into the tokens that an encoder takes."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 from hloserve.common.errors import HloserveError, too_long
@@ -52,7 +52,7 @@ class EncoderInput:
         least = 1 + (len(self._ending) if self._template else self._tokenizer.num_added(is_pair))
         if cut_to is not None and (type(cut_to) is not int or not least <= cut_to <= longest):
             raise HloserveError(
-                f"truncate_prompt_tokens is {truncate!r:.40}; give -1, or from {least} to {longest:,}"
+                f"truncate_prompt_tokens is {truncate!r:.40}; give -1, or {least} to {longest:,}"
             )
         shorten, found = functools.cache(self._shortened), list[Tokens]()
         for start in range(0, len(items), _GROUP):
@@ -94,7 +94,8 @@ class EncoderInput:
     def _ending(self) -> list[int]:
         """What the template writes after the document. The score is read at its end."""
         first, second = (self._framed(["q", text], "", None).ids[::-1] for text in "ab")
-        return list(os.path.commonprefix([first, second]))[::-1]  # type: ignore[arg-type]
+        shared = takewhile(lambda ids: ids[0] == ids[1], zip(first, second, strict=False))
+        return [token_id for token_id, _ in shared][::-1]
 
     def _compile_template(self) -> "ChatTemplate":
         from hloserve.serving.prompt.chat_template import ChatTemplate

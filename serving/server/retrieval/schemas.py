@@ -33,7 +33,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 class RetrievalRequest(ModelBody):
     add_special_tokens: Literal[True] = True
-    prompt_name: str | None = Field(None, validation_alias=AliasChoices("prompt_name", "input_type"))
+    prompt_name: str | None = Field(
+        None, validation_alias=AliasChoices("prompt_name", "input_type")
+    )
     truncate_prompt_tokens: StrictInt | None = None
     truncate: bool = Field(False, validation_alias=AliasChoices("truncate", "truncation"))
 
@@ -73,7 +75,9 @@ class EmbeddingRequest(RetrievalRequest):
 
     def fields(self, values: np.ndarray) -> Object:
         is_text = self.encoding_format == "base64"
-        vectors = (base64.b64encode(row.tobytes()).decode() if is_text else row.tolist() for row in values)
+        vectors = (
+            base64.b64encode(row.tobytes()).decode() if is_text else row.tolist() for row in values
+        )
         return _listed("embedding", list(vectors))
 
 

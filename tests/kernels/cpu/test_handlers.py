@@ -7,6 +7,7 @@ import pytest
 from hloserve.kernels.cpu.library import Codec, load_library
 
 LINEAR = {"matrix": 0, "next": 0, "norm": -1, "bias": -1, "activation": 0, "epsilon": np.float32(0)}
+LINEAR |= {"ungated": 0}
 ATTENTION = {"q_offset": 0, "k_offset": 0, "v_offset": 0, "q_norm": -1, "k_norm": -1, "window": 0}
 ATTENTION |= {
     "epsilon": np.float32(0),
@@ -114,3 +115,19 @@ def test_attention_refuses_shapes_that_disagree(call, pool_shape, changes, messa
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         settings = ATTENTION | {"aliases": {5: 1}} | changes
         call("paged_attention", [heads, heads, heads, pool, *batch], [heads, pool], **settings)
+
+
+@pytest.mark.parametrize(
+    ("starts", "changes", "message"),
+    [
+        ((0, 3), {}, "query_start_loc"),
+        ((0, 2, 1), {}, "query_start_loc"),
+        ((1, 2), {}, "query_start_loc"),
+        ((0, 2), {"kv_heads": 3}, "wrong shapes"),
+        ((0, 2), {"k_offset": 1}, "outside their operand"),
+    ],
+)
+def test_self_attention_checks_its_requests_and_heads(call, starts, changes, message):
+    x, settings = floats(2, 4, 8), ATTENTION | {"kv_heads": 4, "causal": 0} | changes
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        call("self_attention", [x, x, x, ints(*starts)], [x], **settings)

@@ -18,6 +18,8 @@ CASES = {
         Mark(Op.GATED_ACTIVATION, attributes={"activation": "clamped_silu"}),
         [(9, 99)] * 2,
     ),
+    "layer_norm": (Mark(Op.LAYER_NORM, attributes={"epsilon": 0.5}), [(9, 77), (77,), (77,)]),
+    "exact_gelu": (Mark(Op.ACTIVATE, attributes={"activation": "gelu"}), [(9, 99)]),
     "head_linear": (Mark(Op.HEAD_LINEAR), [(17, 3, 5), (3, 37, 5)]),
     "silu": (Mark(Op.GATED_ACTIVATION, attributes={"activation": "silu"}), [(3, 51), (3, 51)]),
     "gelu": (Mark(Op.GATED_ACTIVATION, attributes={"activation": "gelu_tanh"}), [(2, 7), (2, 7)]),
