@@ -8,7 +8,7 @@ from absl import flags
 
 from hloserve.cli.flags import SAMPLING
 from hloserve.common.text_files import read_text
-from hloserve.hlo_tools.contract import PROGRAM_FILES
+from hloserve.hlo_tools.contract import ENCODING_FILE, PROGRAM_FILES
 from hloserve.hlo_tools.manifest import Manifest, file_checksum
 from hloserve.models.checkpoints.layout import TEXT_FILES
 from hloserve.models.resolve import resolve_bundle
@@ -20,7 +20,11 @@ _DECIDING_FLAGS = ("max_tokens", "quantization", "raw", "system")
 def job_hash(values: flags.FlagValues) -> str:
     """Of the model's contents and those flags, so it is the same under any path or host."""
     bundle = resolve_bundle(values.model, values.block_size)
-    paths = (path for pattern in (*PROGRAM_FILES, *TEXT_FILES) for path in bundle.glob(pattern))
+    paths = (
+        path
+        for pattern in (*PROGRAM_FILES, *TEXT_FILES, ENCODING_FILE)
+        for path in bundle.glob(pattern)
+    )
     facts = [
         {path.name: file_checksum(path) for path in paths},
         Manifest.read(bundle).tensors or _weights_hash(bundle),

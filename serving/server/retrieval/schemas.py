@@ -14,6 +14,7 @@ from hloserve.serving.llm import LLM
 from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.retrieval import Pending, as_texts
 from hloserve.serving.server.bodies import ModelBody, Object
+from hloserve.serving.server.generation.unsupported import refuse_unsupported
 
 # Other servers' fields that change the result, each with the values at which it does not.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -41,9 +42,7 @@ class RetrievalRequest(ModelBody):
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if value not in _UNSUPPORTED.get(name, [value]):
-                raise HloserveError(f"{name} is not supported; leave it out")
+        refuse_unsupported(self.model_extra or {}, _UNSUPPORTED)
         return self
 
     @property
