@@ -14,12 +14,13 @@ from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime import Engine, EngineOptions, Session
 from tests.checkpoints import write_json
 from tests.families import FAMILIES, config_of, reference_class, write_published
-from tests.runtime.engines import bits, prompt, request, wait_until_drained
+from tests.runtime.engines import bits, one, prompt, request, wait_until_drained
 
 MAX_ERROR = 0.005
 OPTIONS = SessionOptions(max_num_batched_tokens=32, max_num_seqs=4, num_blocks=700)
 CROWD = [request(prompt(n, n), 12, temperature=0) for n in (1, 31, 33, 200)]
 CROWD += [request(prompt(200, 200)[:150] + [7] * 20, 40, n=2, logit_bias={7: 30, 8: 30})]
+SCORED = request(prompt(100), 0, prompt_logprobs=0)
 
 
 def mean_error(outputs, requests, checkpoint):
@@ -66,22 +67,24 @@ def test_family_is_accurate_keeps_its_bits_and_quantises(tmp_path, eager_drafts,
         ) as engine:
             alone = [engine.generate([each])[0] for each in requests]
         assert mean_error(alone, requests, checkpoint) <= MAX_ERROR
-        with Engine(session, EngineOptions(speculative="ngram")) as engine:
-            for _ in range(2):
-                assert list(map(bits, engine.generate(CROWD))) == list(
-                    map(bits, alone[: len(CROWD)])
-                )
-            wait_until_drained(engine)
-            assert engine.stats().cached_tokens > 400 and engine.stats().accepted_draft_tokens
+        drafting = EngineOptions(speculative="ngram", kv_cache_dir=tmp_path / "kv")
+        for is_restart in (False, True):
+            with Engine(session, drafting) as engine:
+                for _ in range(2):
+                    assert list(map(bits, engine.generate(CROWD))) == list(
+                        map(bits, alone[: len(CROWD)])
+                    )
+                exact = one(engine, SCORED)
+                wait_until_drained(engine)
+                stats = engine.stats()
+            assert stats.cached_tokens > 400 and stats.accepted_draft_tokens
+            assert is_restart == bool(stats.kv_tier_tokens)
 
-    scored = [request(prompt(100), 0, prompt_logprobs=0)]
     with (
         Session(bundle, replace(OPTIONS, quantization="int8")) as session,
         Engine(session) as engine,
     ):
-        ((quantised,),) = engine.generate(scored)
-    with Session(bundle, OPTIONS) as session, Engine(session) as engine:
-        ((exact,),) = engine.generate(scored)
+        quantised = one(engine, SCORED)
     pairs = zip(exact.prompt_logprobs, quantised.prompt_logprobs, strict=True)
     assert 0 < np.median([abs(a.logprob - b.logprob) for a, b in pairs]) < 0.15
 
