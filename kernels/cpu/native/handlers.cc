@@ -271,64 +271,6 @@ void latent_attention(const Call& call) {
   RunRequests(call, op);
 }
 
-// (x)
-void activate(const Call& call) {
-  auto out = call.Rows(call.result(0));
-  auto x = call.Rows(call.operand(0), out.width());
-  auto activation = Activation(call.integer("activation"));
-  ForRows(call, out.width(), [&](int64_t row) {
-    for (int64_t at = 0, left = out.width(); left > 0; at += kLanes, left -= kLanes) {
-      Floats active = Gate(activation, LoadUpTo(x.row(row) + at, left), Splat(1));
-      StoreUpTo(active, out.row(row) + at, left);
-    }
-  });
-}
-
-// (q, k, v, query_start_loc)
-void self_attention(const Call& call) {
-  auto out = call.Rows(call.result(0));
-  auto starts = call.operand<int32_t>(3).span();
-  int64_t kv_heads = call.integer("kv_heads");
-  Require(out.dims.size() == 3 && kv_heads > 0 && out.dims[1] % kv_heads == 0,
-          "attention's buffers have the wrong shapes");
-  CheckStarts(starts, call.rows);
-  Run(SelfAttention{
-      .q = HeadsAt(call, 0, "q_offset", out.width()),
-      .k = HeadsAt(call, 1, "k_offset", kv_heads * out.dims[2]),
-      .v = HeadsAt(call, 2, "v_offset", kv_heads * out.dims[2]),
-      .out = out.data,
-      .heads = out.dims[1],
-      .kv_heads = kv_heads,
-      .head_dim = out.dims[2],
-      .window = call.integer("window"),
-      .is_causal = call.integer("causal") != 0,
-      .scale = call.number("scale"),
-      .query_starts = starts,
-      .threads = call.threads,
-  });
-  std::fill(out.row(starts.back()), out.row(call.rows), 0.f);
-}
-
-// (x, indices, query_start_loc). The real rows are those of the result.
-void pool_rows(const Call& call) {
-  auto x = call.operand(0);
-  auto indices = call.Rows(call.operand<int32_t>(1), 1);
-  auto starts = call.operand<int32_t>(2).span();
-  auto out = call.Rows(call.result(0), x.width());
-  bool is_mean = call.integer("mean");
-  CheckStarts(starts, x.rows());
-  ForRows(call, x.width() * (is_mean ? kLanes : 1), [&](int64_t row) {
-    int64_t last = std::clamp<int64_t>(indices.data[row], 0, x.rows() - 1);
-    int64_t first = std::ranges::upper_bound(starts, last)[-1];
-    int64_t count = is_mean ? last + 1 - first : 1;
-    for (int64_t at = 0, left = x.width(); left > 0; at += kLanes, left -= kLanes) {
-      Floats sum = {};
-      for (int64_t i = 0; i < count; ++i) sum += LoadUpTo(x.row(first + i) + at, left);
-      StoreUpTo(sum / float(count), out.row(row) + at, left);
-    }
-  });
-}
-
 // The pool is the operand at `first`, and query_start_loc, state_reads, state_writes and
 // request_distribution follow it.
 StateBatch StatesOf(const Call& call, int first, size_t rank) {
