@@ -9,7 +9,16 @@ from absl import flags
 
 from hloserve.cli import flags as defined
 from hloserve.cli.arguments import normalize
-from hloserve.cli.flags import ENGINE, SAMPLING, SAMPLING_DEFAULTS, SESSION, TRANSFER, Flag, Group
+from hloserve.cli.flags import (
+    ADAPTERS,
+    ENGINE,
+    SAMPLING,
+    SAMPLING_DEFAULTS,
+    SESSION,
+    TRANSFER,
+    Flag,
+    Group,
+)
 from hloserve.common.errors import HloserveError
 
 _HELP_WIDTH, _HELP_COLUMN = 100, 34
@@ -32,7 +41,7 @@ COMMANDS = {
         "--model=M [--host=127.0.0.1 --port=8000]",
         "Serve the OpenAI and Anthropic APIs.",
         defined.SERVE,
-        (SAMPLING_DEFAULTS, SESSION, ENGINE, TRANSFER),
+        (SAMPLING_DEFAULTS, SESSION, ADAPTERS, ENGINE, TRANSFER),
     ),
     "generate": Command(
         "--model=M (--prompt=TEXT | --input=FILE.jsonl | < PROMPT)",

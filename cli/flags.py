@@ -115,6 +115,14 @@ ENGINE = Group(
         _integer("num_speculative_tokens", "The longest draft."),
     ),
 )
+ADAPTERS = Group(
+    "Adapters",
+    (
+        _list(
+            "lora_modules", "NAME=PATH", "PEFT folders or hub ids, which requests choose as model."
+        ),
+    ),
+)
 TRANSFER = Group(
     "Prefill worker (set HLOSERVE_KV_SECRET on every worker)",
     (

@@ -33,6 +33,7 @@ class Role(enum.StrEnum):
     STATE_WRITES = "state_writes"
     INPUT_EMBEDS = "input_embeds"
     TOKEN_TYPE_IDS = "token_type_ids"
+    ADAPTER_IDS = "adapter_ids"  # which a pass adds
 
 
 class Result(enum.StrEnum):
@@ -66,7 +67,9 @@ CACHE_NAMES = {
     CacheKind.WINDOWED: "window_caches",
     CacheKind.STATE: "state_caches",
 }
-OPTIONAL_ROLES = frozenset([Role.INPUT_EMBEDS, Role.TOKEN_TYPE_IDS]).union(*CACHE_ROLES.values())
+OPTIONAL_ROLES = frozenset([Role.INPUT_EMBEDS, Role.TOKEN_TYPE_IDS, Role.ADAPTER_IDS]).union(
+    *CACHE_ROLES.values()
+)
 MAX_DRAFT_SLOTS = 8  # that one step's drafts may take, since each evicts a saved state
 
 

@@ -82,6 +82,11 @@ class Op(enum.StrEnum):
         "f32 T N",
         {Shard.COLUMN: "N", Shard.ROW: "K"},
     )
+    LOW_RANK = (
+        reference.low_rank,
+        "y: f32 T N, x: f32 T K, ids: i32 T, ends: i32 A, down: weight S K, up: weight S N",
+        "f32 T N",
+    )
     HEAD_LINEAR = (
         reference.head_linear,
         "x: f32 T H K, weight: weight H N K",

@@ -1,8 +1,12 @@
 """The user's choices for a session. `None` leaves a choice to the program and the machine."""
 
 from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING
 
 from hloserve.common.errors import HloserveError
+
+if TYPE_CHECKING:
+    from hloserve.hlo_tools.adapters import Adapter
 
 CHOICES = {
     "role": ("both", "prefill", "decode"),
@@ -29,9 +33,10 @@ class SessionOptions:
     threads: int | None = None
     disable_passes: tuple[str, ...] = ()
     kv_cache_memory_bytes: int | None = None  # for all kinds of cache together
+    lora_modules: tuple["Adapter", ...] = ()
 
     def __post_init__(self) -> None:
-        for name in (field.name for field in fields(self) if field.name != "disable_passes"):
+        for name in (field.name for field in fields(self) if field.default != ()):
             value = getattr(self, name)
             if name in CHOICES:
                 if value not in CHOICES[name]:
@@ -43,6 +48,10 @@ class SessionOptions:
             raise HloserveError(
                 "kv_cache_memory_bytes sizes the KV pool, as num_blocks and kv_cache_batch_size "
                 "do; give only one"
+            )
+        if self.lora_modules and self.tensor_parallel_size > 1:
+            raise HloserveError(
+                "lora_modules is not implemented with tensor_parallel_size; give one"
             )
         if len({self.full_batch_size, self.max_num_seqs} - {None}) > 1:
             raise HloserveError(

@@ -31,6 +31,13 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     return product if bias is None else product + _f32(bias)
 
 
+def low_rank(y: Array, x: Array, ids: Array, ends: Array, down: Array, up: Array) -> Array:
+    """Adapter i, from 1 on, has the ranks from `ends[i - 1]` to `ends[i]`; 0 has none."""
+    owners = (jnp.arange(len(down))[:, None] >= ends).sum(axis=1)
+    hidden = jnp.where(owners == ids[:, None], linear(x, down), 0)
+    return y + _einsum("tr,rn->tn", hidden, _f32(up))
+
+
 def head_linear(x: Array, weight: Array) -> Array:
     return _einsum("thk,hnk->thn", x, _f32(weight))
 

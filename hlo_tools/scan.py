@@ -29,6 +29,7 @@ ROLE_TYPES = {
     Role.STATE_WRITES: "i32[T]",
     Role.INPUT_EMBEDS: "f32[T,D]",
     Role.TOKEN_TYPE_IDS: "i32[T]",
+    Role.ADAPTER_IDS: "i32[T]",
 }
 # For each role but the tables, the size that its length gives, and by how much it exceeds it.
 ROLE_LENGTHS = {
@@ -42,6 +43,7 @@ ROLE_LENGTHS = {
     Role.STATE_WRITES: ("T", 0),
     Role.INPUT_EMBEDS: ("T", 0),
     Role.TOKEN_TYPE_IDS: ("T", 0),
+    Role.ADAPTER_IDS: ("T", 0),
 }
 _MAX_LISTED = 8
 

@@ -22,7 +22,7 @@ _ONLY_FOR_DECODERS: tuple[str, ...] = (
     "role",
     "kv_cache_batch_size",
 )
-_ONLY_FOR_DECODERS += ("kv_cache_memory_bytes", "tensor_parallel_size")
+_ONLY_FOR_DECODERS += ("kv_cache_memory_bytes", "tensor_parallel_size", "lora_modules")
 _QUANTIZED_BYTES = {"int8": 8.25 / 8, "int4": 5.25 / 8}  # int4 keeps its tables in 8 bits
 
 

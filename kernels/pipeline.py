@@ -6,6 +6,7 @@ from functools import partial
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
+from hloserve.hlo_tools.passes.adapters import add_adapters
 from hloserve.hlo_tools.passes.kv_bits import store_kv_as_bits
 from hloserve.hlo_tools.passes.pipeline import Outcome, Pass, Rewritten
 from hloserve.hlo_tools.passes.shard import shard
@@ -63,6 +64,8 @@ def build_pipeline(
     """`options` has its platform and threads resolved; `types` are the static parameter types."""
     passes = [Pass("specialize_shapes", partial(specialize_shapes, types=types))]
     passes.append(Pass("refuse_mixing", refuse_mixing))
+    if options.lora_modules:
+        passes.append(Pass("add_adapters", partial(add_adapters, adapters=options.lora_modules)))
     if options.tensor_parallel_size > 1:
         passes.append(Pass("shard", partial(shard, count=options.tensor_parallel_size)))
     if options.platform == "cpu":
@@ -72,7 +75,7 @@ def build_pipeline(
             Pass(KERNEL_PASS, partial(lower_for_accelerator, platform=str(options.platform)))
         )
 
-    optional = [step.name for step in passes if step.name not in _REQUIRED]
+    optional = [step.name for step in passes if step.name not in (*_REQUIRED, "add_adapters")]
     if unknown := [name for name in options.disable_passes if name not in optional]:
         raise HloserveError(
             f"disable_passes names {unknown[0]!r}; choose from {', '.join(optional)}"

@@ -22,6 +22,7 @@ class Batch(NamedTuple):
     state_writes: jax.Array | None = None  # [T]
     input_embeds: jax.Array | None = None  # float32 [T, D]
     token_type_ids: jax.Array | None = None  # [T]; for an encoder, 1 in a pair's second text
+    adapter_ids: jax.Array | None = None  # no exported step gets them; a pass adds them
 
 
 # (weights, batch, one pool a layer) -> (logits, pools)

@@ -35,6 +35,7 @@ from hloserve.serving.text.tokenizer import Tokenizer
 from hloserve.serving.tokenizer_view import TokenizerView
 
 if TYPE_CHECKING:
+    from hloserve.models.checkpoints.adapter_folders import Modules
     from hloserve.runtime.engine.encoder import Encoder
     from hloserve.runtime.engine.engine import Engine
     from hloserve.runtime.execution.session import Session
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Priority = int | Sequence[int]  # a lower one runs sooner
+Lora = str | Sequence[str | None] | None  # a name in `lora_modules`, or none for the base model
 
 
 class LLM:
@@ -59,8 +61,13 @@ class LLM:
         model: str | os.PathLike[str],
         *,
         chat_template: str | os.PathLike[str] | None = None,
+        lora_modules: "Modules" = (),
         **options: Any,
     ) -> None:
+        if lora_modules:
+            from hloserve.models.checkpoints.adapter_folders import read_adapters
+
+            options["lora_modules"] = read_adapters(lora_modules)
         session_options, engine_options = _split_options(options)
         engine_options.check_role(session_options.role)
         with Holder() as holder:  # of the cache's entries; it starts again if one is damaged
@@ -189,6 +196,7 @@ class LLM:
         *,
         cache_salt: str | None = None,
         priority: Priority = 0,
+        lora: Lora = None,
         progress: bool = True,
         sampling_params: Params = None,
         use_tqdm: bool = True,
@@ -198,7 +206,7 @@ class LLM:
         The last two are vLLM's names for `params` and `progress`.
         """
         params = _either(params, sampling_params)
-        jobs = self._build(_batch(prompts), params, cache_salt, priority, Preparation())
+        jobs = self._build(_batch(prompts), params, cache_salt, priority, lora, Preparation())
         with self.submit(jobs, whole=True) as stream:
             choices: Iterable[Choice] = stream
             if progress and use_tqdm and len(jobs) > 1 and sys.stderr.isatty():
@@ -212,12 +220,13 @@ class LLM:
         *,
         cache_salt: str | None = None,
         priority: Priority = 0,
+        lora: Lora = None,
     ) -> list[Result]:
         """As `generate`. Cancelling it stops all work for its requests."""
         batch = _batch(prompts)
 
         def start(preparation: Preparation) -> Stream:
-            jobs = self._build(batch, params, cache_salt, priority, preparation)
+            jobs = self._build(batch, params, cache_salt, priority, lora, preparation)
             return self.submit(jobs, whole=True, preparation=preparation)
 
         with await self.lanes.run(start) as stream:
@@ -230,6 +239,7 @@ class LLM:
         *,
         cache_salt: str | None = None,
         priority: Priority = 0,
+        lora: Lora = None,
         progress: bool = True,
         sampling_params: Params = None,
         use_tqdm: bool = True,
@@ -241,7 +251,7 @@ class LLM:
         chats = [Chat(conversation, **chat_options) for conversation in conversations]
         params, progress = _either(params, sampling_params), progress and use_tqdm
         return self.generate(
-            chats, params, cache_salt=cache_salt, priority=priority, progress=progress
+            chats, params, cache_salt=cache_salt, priority=priority, lora=lora, progress=progress
         )
 
     def stream(
@@ -251,10 +261,11 @@ class LLM:
         *,
         cache_salt: str | None = None,
         priority: Priority = 0,
+        lora: Lora = None,
     ) -> Stream:
         """Starts the replies, and returns their pieces for `for` or `async for`."""
         return self.submit(
-            self._build(_batch(prompts), params, cache_salt, priority, Preparation())
+            self._build(_batch(prompts), params, cache_salt, priority, lora, Preparation())
         )
 
     def submit(
@@ -290,6 +301,7 @@ class LLM:
         params: Params,
         cache_salt: str | None,
         priority: Priority,
+        lora: Lora,
         preparation: Preparation,
     ) -> list[Job]:
         self.check_generates()
@@ -299,10 +311,14 @@ class LLM:
         ranks = priority if isinstance(priority, Sequence) else [priority] * len(batch)
         if len(ranks) != len(batch):
             raise HloserveError(f"priority must be one whole number, or a list of {len(batch)}")
+        loras = lora if isinstance(lora, list | tuple) else [lora] * len(batch)
+        if len(loras) != len(batch):
+            raise HloserveError(f"lora must be one name, or a list of {len(batch)}")
         build, jobs = functools.partial(self.jobs.build, preparation=preparation), []
         for index, prompt in enumerate(batch):
             try:
-                jobs.append(build(prompt, each[index], cache_salt, priority=ranks[index]))
+                job = build(prompt, each[index], cache_salt, priority=ranks[index])
+                jobs.append(job.with_lora(loras[index]))
                 self.engine.check(jobs[-1].request)
             except HloserveError as error:
                 error.args = (f"prompts[{index}]: {error}",) if len(batch) > 1 else error.args

@@ -16,7 +16,7 @@ from hloserve.models.checkpoints.sentence_files import module_files
 
 
 def download_text_files(repo_id: str) -> Path:
-    return _download(repo_id, TEXT_FILES)
+    return download_files(repo_id, TEXT_FILES)
 
 
 def download_checkpoint(repo_id: str) -> Path:
@@ -28,11 +28,13 @@ def download_checkpoint(repo_id: str) -> Path:
             "checkpoint that it was made from"
         )
     if is_encoder(folder):  # refuse now, rather than after gigabytes
-        read_encoder(_download(repo_id, [CONFIG_FILE, *module_files(folder)]))
+        read_encoder(download_files(repo_id, [CONFIG_FILE, *module_files(folder)]))
     else:
         read_config(folder / CONFIG_FILE)
     is_sharded = (folder / INDEX_FILE).exists()
-    folder = _download(repo_id, shard_names(folder / INDEX_FILE) if is_sharded else [SINGLE_FILE])
+    folder = download_files(
+        repo_id, shard_names(folder / INDEX_FILE) if is_sharded else [SINGLE_FILE]
+    )
     if not is_sharded and not (folder / SINGLE_FILE).exists():
         with _explained(repo_id):
             names = HfApi().list_repo_files(repo_id)
@@ -40,7 +42,7 @@ def download_checkpoint(repo_id: str) -> Path:
     return folder
 
 
-def _download(repo_id: str, names: Sequence[str]) -> Path:
+def download_files(repo_id: str, names: Sequence[str]) -> Path:
     with _explained(repo_id):
         patterns = [glob.escape(name) for name in names]
         return Path(snapshot_download(repo_id, allow_patterns=patterns)).resolve()

@@ -56,7 +56,6 @@ class Pooling(BaseModel):
     pooling_mode: str | list[str] = []
     include_prompt: Literal[True] = True
 
-    @property
     def modes(self) -> list[str]:
         """For `ops.pool_rows`. Their results stand side by side."""
         flags = (name for name, is_on in (self.model_extra or {}).items() if is_on)
@@ -133,6 +132,8 @@ def read_recipe(folder: Path, classifies: bool) -> Recipe:
             if kind != "Normalize" and not path.exists():
                 raise HloserveError(f"{path} is missing; finish the download")
             stages[entry.path] = _checked(_STAGES[kind], read_settings(path), path)
+            if isinstance(stage := stages[entry.path], Pooling):
+                stage.modes()  # which may refuse
     if not classifies and not (folder / MODULES_FILE).exists():
         stages = {"": Pooling()}  # the library's own default
     order = " ".join(type(stage).__name__ for stage in stages.values())

@@ -76,7 +76,7 @@ def _outputs(
             score = logits[:, yes : yes + 1] - (0 if no is None else logits[:, no : no + 1])
             return {Result.SCORE: finish(score)}
         if isinstance(stage, Pooling):
-            x = jnp.concatenate([ops.pool_rows(x, batch, mode=mode) for mode in stage.modes], 1)
+            x = jnp.concatenate([ops.pool_rows(x, batch, mode=mode) for mode in stage.modes()], 1)
         elif isinstance(stage, Dense):
             x = ops.linear(x, weights[f"{path}.weight"], weights.get(f"{path}.bias"))
             x = _ACTIVATIONS[stage.activation_function](x)

@@ -51,7 +51,7 @@ def trace_program(
     """
     t, r, p, num_logits, *counts = jax.export.symbolic_shape(", ".join(_TRIAL_SIZES))
     shapes = [(t,), (t,), (r + 1,), (r,), (r, p), (3,), (num_logits,), (r, p), (r,), (t,)]
-    shapes += [(t, embeds_size), (t,)]
+    shapes += [(t, embeds_size), (t,), (t,)]
     kinds = list(map(kind_of, kv_shapes))
     unused = OPTIONAL_ROLES - {role for kind in kinds for role in CACHE_ROLES.get(kind, ())}
     unused -= {Role.INPUT_EMBEDS} if embeds_size else set()

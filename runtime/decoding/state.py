@@ -30,7 +30,9 @@ class ChoiceGroup:
         root: bytes,
         bad_words: BadWords | None = None,
         caller: object = None,
+        adapter: tuple[int, bytes] = (0, b""),
     ) -> None:
+        self.adapter_id, self.adapter_digest = adapter
         self.bad_words, self.caller = bad_words, caller
         # A copy, so that the caller's later changes cannot undo the checks.
         self.request = replace(request, prompt_token_ids=tuple(request.prompt_token_ids))

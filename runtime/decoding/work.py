@@ -11,7 +11,7 @@ from hloserve.runtime.decoding.state import ChoiceState
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.requests.outputs import TokenLogprobs
 from hloserve.runtime.sampling.sampler import Draw, Query, Sampler
-from hloserve.runtime.scheduling.sequence import Chunk, TokenSequence
+from hloserve.runtime.scheduling.sequence import Chunk
 
 T = TypeVar("T")
 
@@ -31,13 +31,12 @@ class Work:
         token_ids = chunk.sequence.token_ids[chunk.start : chunk.end]
         token_ids.extend(self.draft or chunk.sequence.unread)
         num_logits = chunk.num_logits + len(self.draft)
-        return row_of(chunk.sequence, token_ids, chunk.start, num_logits)
+        return row_of(self.choice, token_ids, chunk.start, num_logits)
 
 
-def row_of(
-    sequence: TokenSequence, token_ids: Sequence[int], start: int, num_logits: int
-) -> BatchRow:
+def row_of(choice: ChoiceState, token_ids: Sequence[int], start: int, num_logits: int) -> BatchRow:
     """A row over the sequence's caches, as the scheduler laid them out for this step."""
+    sequence = choice.sequence
     paged, windowed = sequence.blocks.get(CacheKind.PAGED), sequence.blocks.get(CacheKind.WINDOWED)
     slots = sequence.slots
     return BatchRow(
@@ -48,6 +47,7 @@ def row_of(
         windowed.ids if windowed else None,
         slots.read if slots else None,
         slots.writes if slots else None,
+        adapter_id=choice.group.adapter_id,
     )
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
+from hloserve.common.errors import HloserveError
 from hloserve.runtime.decoding.bad_words import BadWords
 from hloserve.runtime.decoding.state import ChoiceGroup
 from hloserve.runtime.engine.core import EngineCore
@@ -46,6 +47,8 @@ class Engine:
         self.config, self.options = session.config, options or EngineOptions()
         self.options.check_role(self.config.role)
         self.failure: BaseException | None = None  # what killed the loop
+        adapters = enumerate(session.options.lora_modules, start=1)
+        self._adapters = {None: (0, b"")} | {a.name: (index, a.digest) for index, a in adapters}
         self._kv_cache = session.kv_cache
         self._pool_tokens = self.config.pool_tokens
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -66,6 +69,9 @@ class Engine:
     def check(self, request: Request) -> None:
         """Raises `HloserveError` if `submit` would."""
         check_request(request, self.config.vocab_size, self.config.max_model_len, self._pool_tokens)
+        if not isinstance(request.lora, str | None) or request.lora not in self._adapters:
+            known = ", ".join(filter(None, self._adapters)) or "none"
+            raise HloserveError(f"lora is {request.lora!r:.80}, but lora_modules has {known}")
 
     def submit(self, request: Request, on_output: OnOutput) -> RequestHandle:
         """Queues a request. `on_output` runs on the engine's thread, so it must be quick.
@@ -161,11 +167,18 @@ class Engine:
         max_tokens = min(default if params.max_tokens is None else params.max_tokens, room)
         # With caching off, a root of its own still lets a request's choices share their prompt.
         caching = self.options.enable_prefix_caching
-        root = root_hash(request.cache_salt) if caching else os.urandom(32)
+        adapter = self._adapters[request.lora]
+        root = root_hash(request.cache_salt, adapter[1]) if caching else os.urandom(32)
         # A checkpoint may name an EOS id that its model cannot make.
         eos = [i for i in request.eos_token_ids if i in range(self.config.vocab_size)]
         return ChoiceGroup(
-            replace(request, eos_token_ids=eos), on_output, max_tokens, root, bad_words, caller
+            replace(request, eos_token_ids=eos),
+            on_output,
+            max_tokens,
+            root,
+            bad_words,
+            caller,
+            adapter,
         )
 
     def _run(self) -> None:

@@ -186,7 +186,8 @@ class KVMover:
         """After how many blocks a lease on this prompt ends, and a name for their contents."""
         count = (group.num_prompt_tokens - 1) // self._block_size
         token_ids = array("i", group.request.prompt_token_ids[: count * self._block_size])
-        return count, chain_hash(root_hash(group.request.cache_salt), token_ids)
+        root = root_hash(group.request.cache_salt, group.adapter_digest)
+        return count, chain_hash(root, token_ids)
 
     def _entries(self, sequence: TokenSequence, boundary: int) -> list[Entry]:
         """All that it takes to go on from there, as the prefix cache has it."""

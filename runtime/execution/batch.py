@@ -23,6 +23,7 @@ class BatchRow:
     state_writes: Mapping[int, int] | None = None  # slots for the state after that many tokens
     input_embeds: np.ndarray | None = None  # one row a token, for a program that takes them
     token_type_ids: Sequence[int] = ()  # likewise; by default, zeros
+    adapter_id: int = 0  # a place in the session's `lora_modules`, from 1 on; 0 is the base model
 
     def table(self, role: Role) -> Sequence[int]:
         is_own = role is Role.WINDOW_BLOCK_TABLES and self.window_block_ids is not None

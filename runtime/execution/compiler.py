@@ -58,6 +58,7 @@ class Compiler:
         """Changes with anything, but the step's shape, that could change what the passes make."""
         folders = (Path(package.__file__ or "").parent for package in (hlo_tools, kernels))
         sources = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py"))]
+        sources += [adapter.digest for adapter in self.options.lora_modules]
         return digest(
             self.kv_key, *sources, best_library().version, sorted(self.options.disable_passes)
         )

@@ -43,6 +43,8 @@ def kv_budget_bytes(
     if found.violations:
         return None
     weights = weight_bytes(found.weights, options.quantization)
+    terms = (term for adapter in options.lora_modules for term in adapter.terms.values())
+    weights += sum(side.nbytes for term in terms for side in term)
     return free - weights - WORKING_BYTES[options.platform or "cpu"] * options.tensor_parallel_size
 
 

@@ -62,6 +62,9 @@ class StepInputs:
         if (types := self.arrays.get(Role.TOKEN_TYPE_IDS)) is not None:
             for row, start, end in zip(rows, starts, starts[1:], strict=False):
                 types[start:end] = row.token_type_ids or 0
+        if (adapters := self.arrays.get(Role.ADAPTER_IDS)) is not None:
+            for row, start, end in zip(rows, starts, starts[1:], strict=False):
+                adapters[start:end] = row.adapter_id
         if Role.STATE_READS in self.arrays:
             self._fill_state(rows, starts)
 

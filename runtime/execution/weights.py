@@ -59,7 +59,8 @@ def _host_parts(
         return (compiler.rewrite().weight(fetch, name, rank) for rank in range(count))
 
     if name != PACKED_WEIGHTS:
-        return [file[name]] * count if parameter.shard_axis is None else list(transform())
+        is_as_stored = parameter.shard_axis is None and name in file
+        return [file[name]] * count if is_as_stored else list(transform())
     return cached_files(
         _PACKED,
         _packed_key(file, compiler),

@@ -57,6 +57,7 @@ class Request:
     eos_token_ids: Collection[int] = ()
     cache_salt: str | None = None  # requests share cached blocks only under the same salt
     priority: int = 0  # a lower one starts sooner, and is preempted later
+    lora: str | None = None  # the name of one of the session's `lora_modules`
 
     # The token forms of `params.bad_words`, `.structured_outputs` and `.stop`. A factory gets the
     # index of a choice, on the engine's thread, when that choice first needs it.

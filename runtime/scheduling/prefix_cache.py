@@ -5,9 +5,9 @@ from array import array
 from collections import OrderedDict
 
 
-def root_hash(cache_salt: str | None) -> bytes:
+def root_hash(cache_salt: str | None, adapter_digest: bytes = b"") -> bytes:
     salt = b"" if cache_salt is None else b"salt:" + cache_salt.encode(errors="surrogatepass")
-    return hashlib.sha256(b"root:" + hashlib.sha256(salt).digest()).digest()
+    return hashlib.sha256(b"root:" + hashlib.sha256(salt).digest() + adapter_digest).digest()
 
 
 def chain_hash(parent: bytes, token_ids: array) -> bytes:

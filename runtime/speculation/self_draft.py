@@ -64,7 +64,7 @@ class SelfDraft:
             sequence = choice.sequence
             token_ids = sequence.token_ids + array("i", drafts[choice])
             draws[choice] = choice.draw_after(token_ids, row=len(rows))
-            row = row_of(sequence, token_ids[-1:], len(token_ids) - 1, 1)
+            row = row_of(choice, token_ids[-1:], len(token_ids) - 1, 1)
             if row.state_writes:  # the copy keeps its state in the first draft's slot
                 slot = row.state_writes[len(sequence.token_ids) + 1]
                 read = slot if drafts[choice] else row.state_read

@@ -37,7 +37,7 @@ class EncoderInput:
             known = ", ".join(dict.fromkeys([*_SIDES, *prompts]))
             raise HloserveError(f"prompt_name is {name!r:.80}; this model has {known}")
         names = (*_SIDES.get(name or "", [name]), self._encoding.default_prompt_name)
-        return next((prompts[each] for each in names if each in prompts), "")
+        return next((prompts[each] for each in names if each and each in prompts), "")
 
     def encode(
         self,

@@ -36,6 +36,14 @@ class Service:
     metrics: Metrics
     defaults: Defaults
 
+    def __post_init__(self) -> None:
+        if shared := set(self.lora_names) & set(self.model_names):
+            raise HloserveError(f"{min(shared)} names both the model and an adapter; rename one")
+
+    @property
+    def lora_names(self) -> list[str]:
+        return [adapter.name for adapter in self.llm.session_options.lora_modules]
+
     async def prepare(self, work: Callable[[Preparation], T], request: Request) -> T:
         """Runs `work` on a thread that suits the body's size."""
         return await self.llm.lanes.run(work, len(await request.body()) > _LARGE_BODY_BYTES)
@@ -78,7 +86,7 @@ class Service:
 
     def check_model(self, body: ModelBody) -> str:
         """Returns the name to answer under."""
-        if body.model and body.model not in self.model_names:
+        if body.model and body.model not in (*self.model_names, *self.lora_names):
             served = self.model_names[0]
             message = f"model {body.model!r:.200} is not served here; use {served!r}"
             raise CodedError(404, "model_not_found", message)

@@ -5,7 +5,7 @@ import pytest
 from hloserve import HloserveError, SamplingParams
 from hloserve.cli.arguments import expand_flagfiles
 from hloserve.cli.commands import COMMANDS, parse_flags
-from hloserve.cli.flags import ENGINE, SAMPLING, SESSION, TRANSFER
+from hloserve.cli.flags import ADAPTERS, ENGINE, SAMPLING, SESSION, TRANSFER
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.runtime.engine.options import EngineOptions
 
@@ -22,7 +22,7 @@ def test_every_option_has_a_flag():
     def names(*groups):
         return {flag.name for group in groups for flag in group.flags}
 
-    assert names(SESSION) == {field.name for field in fields(SessionOptions)}
+    assert names(SESSION, ADAPTERS) == {field.name for field in fields(SessionOptions)}
     assert names(ENGINE, TRANSFER) | {"kv_secret"} == {
         field.name for field in fields(EngineOptions)
     }

@@ -31,8 +31,7 @@ def llm(bundle):
 
 @pytest.fixture(scope="module")
 def client(llm):
-    with TestClient(create_app(llm, AppOptions(["tiny"], 8))) as client:
-        yield client
+    return TestClient(create_app(llm, AppOptions(["tiny"], 8)))
 
 
 def test_an_embedder_of_ones_own_gives_the_same_bits_in_any_crowd(llm):

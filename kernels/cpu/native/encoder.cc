@@ -22,7 +22,8 @@ struct Tile {
 // sums[r] += the sum over i of a[r * row_stride + i * stride] * b[i], for rows of kQueries.
 void AddProducts(const float* a, int64_t rows, int64_t row_stride, int64_t count, int64_t stride,
                  const Floats* b, Floats* sums) {
-  for (int64_t left = rows, size; left > 0; left -= size, a += size * row_stride, sums += 2 * size) {
+  for (int64_t left = rows, size; left > 0;
+       left -= size, a += size * row_stride, sums += 2 * size) {
     size = left > kRows && left < 2 * kRows ? left / 2 : std::min<int64_t>(left, kRows);
     WithConstant<kRows>(size, [&]<int kCount>() {
       Floats held[2 * kCount];
@@ -90,9 +91,9 @@ void Attend(const SelfAttention& op, const Tile& tile, int64_t head) {
 }  // namespace
 
 void CheckStarts(std::span<const int32_t> query_starts, int64_t tokens) {
-  Require(query_starts[0] == 0 && std::ranges::is_sorted(query_starts) &&
-              query_starts.back() <= tokens,
-          "query_start_loc is out of range");
+  Require(
+      query_starts[0] == 0 && std::ranges::is_sorted(query_starts) && query_starts.back() <= tokens,
+      "query_start_loc is out of range");
 }
 
 void Run(const SelfAttention& op) {
@@ -100,7 +101,8 @@ void Run(const SelfAttention& op) {
   for (size_t r = 0; r + 1 < op.query_starts.size(); ++r) {
     int64_t first = op.query_starts[r], length = op.query_starts[r + 1] - first;
     for (int64_t head = 0; head < op.heads && length > 0; ++head) {
-      for (int64_t at = 0; at < length; at += kQueries) tasks.push_back({{first, length, at}, head});
+      for (int64_t at = 0; at < length; at += kQueries)
+        tasks.push_back({{first, length, at}, head});
     }
   }
   ParallelFor(op.threads, tasks.size(),

@@ -104,8 +104,9 @@ def fold_residuals(module: mlir.Module) -> Outcome:
         if op.name != "stablehlo.add":
             continue
         for product, residual in (list(op.operands)[::-1], list(op.operands)):
-            call = _only_feeds(product, Op.LINEAR) or _only_feeds(product, Op.RMS_NORM)
-            if call and len(call.operands) == 1:
+            makers = (_only_feeds(product, kind) for kind in (Op.LINEAR, Op.RMS_NORM, Op.LOW_RANK))
+            call = next(filter(None, makers), None)
+            if call and len(call.operands) == len(call.kernel.activations):
                 call.op.move_before(op)
                 mlir.replace(op, call.update([*call.operands, residual]).op.results)
                 outcome.changes["residual additions inside the kernel before"] += 1

@@ -63,6 +63,9 @@ def _settings(op: Operation, mark: Mark, parts: list[Part]) -> dict[str, Any]:
             return settings | {"key_heads": mlir.type_of(op.operands[0]).shape[1]}
         case Op.SELF_ATTENTION:
             return settings | {"kv_heads": mlir.type_of(op.operands[1]).shape[1]}
+        case Op.LOW_RANK:
+            down, up = (matrix([reshaped(part, [math.prod(part["shape"])])]) for part in parts)
+            return {"down": down, "up": up}
         case Op.RMS_NORM:
             offset = settings.pop("offset", 0) if parts else 1
             (weight,) = parts or [zeros(mlir.type_of(op.result).shape[-1])]

@@ -23,7 +23,18 @@ from hloserve.kernels.cpu.passes.recipes import Matrix, Tracer
 
 PACKED_WEIGHTS = "hloserve.packed_weights"
 # The settings that hold recipes. A stack has one entry for each expert or head, in a row.
-_VECTORS = ("norm", "q_norm", "k_norm", "bias", "sinks", "taps", "biases", "down_biases")
+_VECTORS = (
+    "down",
+    "up",
+    "norm",
+    "q_norm",
+    "k_norm",
+    "bias",
+    "sinks",
+    "taps",
+    "biases",
+    "down_biases",
+)
 _MATRICES = ("matrix", "experts", "heads")
 _STACKS = ("experts", "heads", "biases", "down_biases")
 _LINE = 64
@@ -65,7 +76,7 @@ def _sources(value: Value) -> Iterator[Call]:
     pending, seen = [value], {value}
     while pending:
         op = mlir.producer(pending.pop())
-        if call := as_call(op):
+        if (call := as_call(op)) and call.kernel is not Op.LOW_RANK:
             yield call
         elif op is not None:
             pending += (new := set(mlir.inputs(op)) - seen)

@@ -39,7 +39,9 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models")
     async def models() -> Object:
-        return {"object": "list", "data": [{"id": name, **card} for name in service.model_names]}
+        cards = [{"id": name, **card} for name in service.model_names]
+        cards += [{"id": name, **card, "parent": cards[0]["id"]} for name in service.lora_names]
+        return {"object": "list", "data": cards}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Object:

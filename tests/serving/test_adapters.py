@@ -1,0 +1,119 @@
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+from starlette.testclient import TestClient
+
+from hloserve import LLM, HloserveError, SamplingParams
+from hloserve.serving.server.app import AppOptions, create_app
+from tests.checkpoints import write_json
+
+PROMPT = list(range(70))
+PARAMS = SamplingParams(max_tokens=4, temperature=0, logprobs=0, ignore_eos=True)
+SMALL = {"num_blocks": 32, "max_num_batched_tokens": 32, "speculative": "off"}
+# Each module's rank and scale, as these settings mean them.
+FIRST = {
+    "r": 3,
+    "lora_alpha": 6,
+    "rank_pattern": {"down_proj": 9},
+    "alpha_pattern": {"1.mlp.*": 18},
+}
+FIRST_TERMS = {"0.self_attn.q_proj": (3, 2), "0.mlp.up_proj": (3, 2), "1.mlp.down_proj": (9, 2)}
+SECOND = {"r": 4, "lora_alpha": 2, "use_rslora": True}
+SECOND_TERMS = {"0.self_attn.q_proj": (4, 1), "0.self_attn.v_proj": (4, 1)}
+
+
+def write_adapter(folder, checkpoint, settings, terms):
+    """Returns the checkpoint's weights with the adapter merged into them."""
+    weights, random = load_file(checkpoint / "model.safetensors"), np.random.default_rng(0)
+    tensors = {}
+    for module, (rank, scale) in terms.items():
+        name = f"model.layers.{module}"
+        outputs, inputs = weights[f"{name}.weight"].shape
+        a, b = (random.normal(0, 0.2, s).astype("f") for s in ((rank, inputs), (outputs, rank)))
+        tensors |= {f"base_model.model.{name}.lora_{k}.weight": v for k, v in (("A", a), ("B", b))}
+        weights[f"{name}.weight"] = weights[f"{name}.weight"].astype("f") + scale * b @ a
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    write_json(folder / "adapter_config.json", settings)
+    return weights
+
+
+def logprobs(results):
+    return [[entry.logprob for entry in result.choices[0].logprobs] for result in results]
+
+
+@pytest.fixture(scope="module")
+def adapters(tmp_path_factory, tiny_checkpoint):
+    root = tmp_path_factory.mktemp("adapters")
+    for name, *form in (("first", FIRST, FIRST_TERMS), ("second", SECOND, SECOND_TERMS)):
+        merged = shutil.copytree(tiny_checkpoint, root / f"{name}-merged")
+        save_file(write_adapter(root / name, tiny_checkpoint, *form), merged / "model.safetensors")
+    return {name: root / name for name in ("first", "second")}
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_bundle, adapters):
+    with LLM(tiny_bundle, lora_modules=adapters, **SMALL) as llm:
+        yield llm
+
+
+def test_one_step_mixes_adapters_and_no_block_crosses_them(llm):
+    names = [None, "first", "second"]
+    alone = [llm.generate(PROMPT, PARAMS, lora=name)[0] for name in names]
+    mixed = llm.generate([PROMPT] * 3, PARAMS, lora=names, cache_salt="new")
+    assert logprobs(mixed) == logprobs(alone)
+    assert len({tuple(each) for each in logprobs(alone)}) == 3
+    assert llm.engine.stats().cached_tokens == 0
+    assert logprobs(llm.generate(PROMPT, PARAMS, lora="first")) == logprobs(alone[1:2])
+    assert llm.engine.stats().cached_tokens == 64
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["first", "second"])
+def test_an_adapter_equals_its_merged_model(llm, adapters, name):
+    with LLM(f"{adapters[name]}-merged", **SMALL) as merged:
+        expected = logprobs(merged.generate(PROMPT, PARAMS))
+    np.testing.assert_allclose(
+        logprobs(llm.generate(PROMPT, PARAMS, lora=name)), expected, atol=2e-3
+    )
+
+
+@pytest.mark.slow
+def test_the_base_keeps_its_bits_beside_adapters_on_quantised_weights(tiny_bundle, adapters):
+    with LLM(tiny_bundle, quantization="int8", **SMALL) as plain:
+        (expected,) = logprobs(plain.generate(PROMPT, PARAMS))
+    with LLM(tiny_bundle, quantization="int8", lora_modules=adapters, **SMALL) as llm:
+        base, adapted = logprobs(llm.generate([PROMPT] * 2, PARAMS, lora=[None, "first"]))
+    assert base == expected != adapted
+
+
+def test_a_request_chooses_an_adapter_as_its_model(llm):
+    body = {"model": "second", "prompt": PROMPT, "max_tokens": 4, "temperature": 0, "logprobs": 0}
+    client = TestClient(create_app(llm, AppOptions(["tiny"], 8)))
+    cards, reply = client.get("/v1/models").json(), client.post("/v1/completions", json=body)
+    assert [card["id"] for card in cards["data"]] == ["tiny", "first", "second"]
+    (expected,) = logprobs(llm.generate(PROMPT, PARAMS, lora="second"))
+    assert reply.json()["choices"][0]["logprobs"]["token_logprobs"] == expected
+    with pytest.raises(HloserveError, match="lora_modules has first, second"):
+        llm.generate(PROMPT, lora="third")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"r": 5}, "of its rank, 5"),
+        ({}, "changes lm_head.weight"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(tiny_bundle, tmp_path, settings, message):
+    sides = {"A": np.ones((8, 64), "f"), "B": np.ones((272, 8), "f")}
+    tensors = {f"base_model.model.lm_head.lora_{k}.weight": v for k, v in sides.items()}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    write_json(tmp_path / "adapter_config.json", settings)
+    with pytest.raises(HloserveError, match=message):
+        LLM(tiny_bundle, lora_modules=[f"bad={tmp_path}"], **SMALL)
