@@ -22,6 +22,8 @@ To call a tool, write this and end your turn:
 {example}
 
 The result will then be sent to you. If you need no tool, just answer."""
+# Without it, a small model answers a result by making the same call again.
+_AFTER = "If this result is enough, answer in plain words."
 _EXAMPLE = Call("tool_name", {"argument_name": "value"})
 
 
@@ -77,7 +79,8 @@ def as_plain_turns(turns: Sequence[Turn]) -> list[Turn]:
     for is_users, group in groupby(turns, lambda turn: turn["role"] in ("user", "tool", "ipython")):
         run = list(group)
         if is_users and any(turn["role"] != "user" for turn in run):
-            plain.append({"role": "user", "content": "\n".join(map(_result_text, run))})
+            texts = [*map(_result_text, run), *([] if run[-1]["role"] == "user" else [_AFTER])]
+            plain.append({"role": "user", "content": "\n".join(texts)})
         else:
             plain += map(_with_calls_as_text, run)
     return plain

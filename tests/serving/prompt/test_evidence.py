@@ -120,7 +120,7 @@ def test_template_that_ignores_tools_gets_them_in_a_plain_form(tokenizer, has_sy
     roles = [turn.split("\n")[0] for turn in rendered.text.split("<|im_start|>")[1:]]
     assert roles == ["system"] * has_system + ["user", "assistant"] * 2
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-    for shown in (WEATHER["function"]["description"], call, "<tool_response>\nSunny"):
+    for shown in (WEATHER["function"]["description"], call, "<tool_response>\nSunny", "is enough"):
         assert shown in rendered.text
     assert rendered.dialect.calls == CALL_FORMS["hermes"]
 
