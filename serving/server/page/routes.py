@@ -19,7 +19,7 @@ FILES = {"/": _FOLDER / "index.html"} | {
     f"/page/{name}": _FOLDER / name
     for name in ("style.css", "icon.svg", "main.js", "api.js", "chat.js", "dom.js", "model.js")
 }
-POLLED_PATHS = ("/page/markdown", "/page/pool")
+POLLED_PATHS = (*FILES, "/page/markdown", "/page/pool")
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self'; "
