@@ -1,99 +1,147 @@
-"""Lowers marked ops for a GPU or TPU: attention to a Pallas kernel, matmuls to XLA in 16 bits."""
+"""Lowers marked ops for a GPU or TPU: to Pallas kernels, and plain matmuls to XLA in 16 bits."""
 
+import importlib
 import importlib.util
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.entry import (
-    marked_calls,
-    private_pools,
-    read_signature,
-    write_parameters,
-)
-from hloserve.hlo_tools.mlir import Operation, ir
+from hloserve.hlo_tools.contract import Role
+from hloserve.hlo_tools.entry import marked_calls, private_pools, read_signature, write_parameters
+from hloserve.hlo_tools.mlir import Operation, Value, ir
 from hloserve.hlo_tools.ops import Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Outcome
-from hloserve.hlo_tools.reference_attention import saturate
+from hloserve.hlo_tools.rows.analysis import Known, RowAnalysis
+from hloserve.hlo_tools.rows.states import Rows
+from hloserve.hlo_tools.scan import scan
+from hloserve.kernels.accelerator import attention, delta, experts, matmuls
+
+_MATMULS: dict[Op, Callable[..., Any]] = {
+    Op.LINEAR: matmuls.linear,
+    Op.HEAD_LINEAR: matmuls.head_linear,
+}
+# Each op's body, and the name of the platform's kernel that it takes first.
+_KERNELS: dict[Op, tuple[Callable[..., Any], str]] = {
+    Op.PAGED_ATTENTION: (attention.paged_attention, "attend"),
+    Op.LATENT_ATTENTION: (attention.latent_attention, "attend"),
+    Op.GATED_DELTA: (delta.gated_delta, "walk"),
+    Op.EXPERTS: (experts.experts, "grouped_matmul"),
+    Op.ROUTED_EXPERTS: (experts.routed_experts, "grouped_matmul"),
+}
+_ATTENTION, _EXPERTS = (Op.PAGED_ATTENTION, Op.LATENT_ATTENTION), (Op.EXPERTS, Op.ROUTED_EXPERTS)
+_FOLDERS = {"cuda": "gpu", "tpu": "tpu"}  # also JAX's names for the platforms
+_STAND_INS = {"cuda": ("NVIDIA H100", None), "tpu": ("TPU v5 lite", 1)}  # kind and cores
 
 
-def lower_for_accelerator(module: mlir.Module, platform: str) -> Outcome:
-    """With `platform` "cpu", the GPU's kernels run in Pallas's interpreter."""
-    lowering = _Lowering(module, platform)
-    for op, mark in marked_calls(module):
-        match mark.op:
-            case Op.LINEAR:
-                lowering.linear(op, mark)
-            case Op.PAGED_ATTENTION if platform == "tpu":
-                lowering.tpu_attention(op, mark)
-            case Op.PAGED_ATTENTION:
-                lowering.gpu_attention(op, mark)
-            # XLA fuses the remaining small ops well.
-            case Op.EXPERTS | Op.ROUTED_EXPERTS | Op.LATENT_ATTENTION | Op.GATED_DELTA:
-                lowering.outcome.left[f"{mark.op}: only the CPU has a kernel for it"] += 1
+def kernel_for(mark: Mark, platform: str, interpret: Any = False) -> Callable[..., Any]:
+    """The op as a JAX function. The experts' also takes, first, the ends of the real rows."""
+    if mark.op in _MATMULS:
+        return _MATMULS[mark.op]
+    body, name = _KERNELS[mark.op]
+    kernel = getattr(importlib.import_module(f"{__package__}.{_FOLDERS[platform]}"), name)
+    return partial(body, partial(kernel, interpret=interpret), **mark.attributes)
+
+
+def lowering_device(platform: str) -> AbstractContextManager[object]:
+    """Pallas asks what it lowers for, and `inspect` must work on a machine with no device."""
+    if jax.default_backend() == _FOLDERS[platform]:
+        return nullcontext()
+    device = jax.sharding.AbstractDevice(*_STAND_INS[platform], platform=_FOLDERS[platform])
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+def lower_for_accelerator(module: mlir.Module, platform: str, interpret: bool = False) -> Outcome:
+    """With `interpret`, the result runs that platform's kernels on the CPU."""
+    lowering = _Lowering(module, platform, interpret)
+    with lowering_device(platform):
+        for op, mark in marked_calls(module):
+            if reason := lowering.obstacle(op, mark):
+                lowering.outcome.left[f"{mark.op}: {reason}"] += 1
+            elif mark.op in _MATMULS or mark.op in _KERNELS:  # XLA fuses the small ops well
+                lowering.replace(op, mark)
     write_parameters(module, tuple(lowering.parameters))
     return lowering.outcome
 
 
 class _Lowering:
-    def __init__(self, module: mlir.Module, platform: str) -> None:
+    def __init__(self, module: mlir.Module, platform: str, interpret: bool) -> None:
         self.outcome, self.parameters = Outcome(), list(read_signature(module).parameters)
-        self._platform, self._functions = platform, mlir.Functions(module, platform)
-        self._private = private_pools(module)
+        self._platform, self._interpret = platform, interpret
+        self._functions = mlir.Functions(module, "cpu" if interpret else platform)
+        self._private, self._ends = private_pools(module), _token_ends(module)
         self._results = mlir.function(module).type.results
 
-    def linear(self, op: Operation, mark: Mark) -> None:
-        if op.result.type not in self._results:
-            self.outcome.flops_per_token += 2 * math.prod(op.operands[1].type.shape)
-        self._replace(op, mark, _linear)
+    def obstacle(self, op: Operation, mark: Mark) -> str | None:
+        if mark.op is Op.RECURRENT:
+            return "its tokens go one at a time through a loop, which is slow for long prompts"
+        if mark.op not in _KERNELS:
+            return None
+        if self._platform == "cuda":
+            if importlib.util.find_spec("jax.experimental.pallas.triton"):
+                return None
+            return f"jax {jax.__version__} has no Triton back end; install the `cuda` extra"
+        from hloserve.kernels.accelerator.tpu import attention, delta, experts
 
-    def gpu_attention(self, op: Operation, mark: Mark) -> None:
-        if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
-            reason = f"jax {jax.__version__} has no Triton back end; install the `cuda` extra"
-            self.outcome.left[f"{mark.op}: {reason}"] += 1
-            return
-        from hloserve.kernels.accelerator.gpu_attention import paged_attention
+        names = (form.name for form in mark.op.operands)
+        types = dict(zip(names, map(mlir.type_of, op.operands), strict=False))
+        if mark.op in _EXPERTS:
+            return experts.obstacle([types[name] for name in ("gate", "up", "down")])
+        if mark.op is Op.GATED_DELTA:
+            return delta.obstacle(types["pool"])
+        if op.results[1] not in self._private:
+            return "other ops use its pool"
+        return attention.obstacle(mlir.type_of(op.results[1]), types["block_tables"])
 
-        self._replace(op, mark, partial(paged_attention, interpret=self._platform == "cpu"))
-
-    def tpu_attention(self, op: Operation, mark: Mark) -> None:
-        from hloserve.kernels.accelerator import tpu_attention as tpu
-
-        pool = op.operands[3]
-        is_first = mlir.producer(pool) is None  # of the layers that share it
-        reason = tpu.obstacle(mlir.type_of(op.results[1]), has_sinks=len(op.operands) > 8)
-        if reason := reason if op.results[1] in self._private else "other ops use its pool":
-            self.outcome.left[f"{mark.op}: {reason}"] += 1
-            return
-        if is_first:
-            pool.set_type(mlir.to_ir(tpu.pool_type(mlir.type_of(pool))))
-            index = ir.BlockArgument(pool).arg_number
-            if self.parameters[index].shard_axis is not None:
-                self.parameters[index] = replace(self.parameters[index], shard_axis=tpu.HEAD_AXIS)
-            self.outcome.changes["KV buffers laid out for the TPU"] += 1
-        with tpu.lowering_device():
-            self._replace(op, mark, tpu.paged_attention)
-
-    def _replace(self, op: Operation, mark: Mark, run: Any) -> None:
-        name, run = f"{self._platform}.{mark.op}", partial(run, **mark.attributes)
+    def replace(self, op: Operation, mark: Mark) -> None:
+        operands = list(op.operands)
         with ir.InsertionPoint(op):
-            mlir.replace(op, self._functions.call(name, run, list(op.operands)).results)
+            if mark.op in _EXPERTS:
+                ends = self._ends.get(op.result)
+                rows = mlir.type_of(op.result).shape[0]
+                operands.insert(0, mlir.constant([rows]) if ends is None else ends)
+            elif mark.op in _ATTENTION and self._platform == "tpu":
+                self._lay_out_for_tpu(operands[mark.op.pool or 0])
+            elif mark.op in _MATMULS and op.result.type not in self._results:
+                self.outcome.flops_per_token += 2 * math.prod(operands[1].type.shape)
+            run = kernel_for(mark, self._platform, self._interpret)
+            call = self._functions.call(f"{self._platform}.{mark.op}", run, operands)
+        mlir.replace(op, call.results)
         self.outcome.changes[f"{mark.op} kernels"] += 1
         self.outcome.kernels.add(mark.op)
 
+    def _lay_out_for_tpu(self, pool: Value) -> None:
+        from hloserve.kernels.accelerator.tpu.attention import HEAD_AXIS, pool_type
 
-def _linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
-    product = jnp.einsum(
-        "tk,nk->tn",
-        saturate(x, weight.dtype),
-        weight,
-        precision="highest" if weight.dtype == jnp.float32 else None,
-        preferred_element_type=jnp.float32,
-    )
-    return product if bias is None else product + bias
+        if mlir.producer(pool) is not None:  # an earlier layer shares it
+            return
+        pool.set_type(mlir.to_ir(pool_type(mlir.type_of(pool))))
+        index = ir.BlockArgument(pool).arg_number
+        if self.parameters[index].shard_axis is not None:
+            self.parameters[index] = replace(self.parameters[index], shard_axis=HEAD_AXIS)
+        self.outcome.changes["KV buffers laid out for the TPU"] += 1
+
+
+def _token_ends(module: mlir.Module) -> dict[Value, Value]:
+    """`query_start_loc`, by the result of each call of experts that has one row a token."""
+    results = [op.result for op, mark in marked_calls(module) if mark.op in _EXPERTS]
+    found = scan(read_signature(module))
+    if not results or found.violations:
+        return {}
+    analysis = RowAnalysis(module, found, _as_row_wise)
+    return {
+        result: analysis.roles[Role.QUERY_START_LOC]
+        for result in results
+        if analysis.states[result] == Rows(Role.INPUT_IDS, result.type.shape[0])
+    }
+
+
+def _as_row_wise(op: Operation) -> Known | None:
+    """The collectives of tensor parallelism keep rows apart, as an activation does."""
+    is_collective = op.name in ("stablehlo.all_gather", "stablehlo.all_reduce")
+    return (Op.GATED_ACTIVATION, list(op.operands)) if is_collective else None

@@ -1,0 +1,81 @@
+"""Programs with the layer shapes of real models, one for each kind of layer. They have no weights."""
+
+from types import SimpleNamespace
+
+from hloserve.hlo_tools.options import SessionOptions
+from hloserve.hlo_tools.program import load_program
+from hloserve.hlo_tools.session_config import SessionConfig, StepShape
+from hloserve.models.architectures import build_model, read_config
+from hloserve.models.exporting.program import trace_program
+from hloserve.models.exporting.weight_tree import WeightTree
+from hloserve.runtime.execution.compiler import Compiler
+from tests.checkpoints import write_json
+
+DECODE, PREFILL = StepShape(1, 1, 1), StepShape(2048, 256, 256)
+
+
+def _model(model_type, hidden, inner, heads, kv_heads, head_dim, context, layers=1, **more):
+    return more | {
+        "model_type": model_type,
+        "vocab_size": 1024,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "max_position_embeddings": context,
+        "num_hidden_layers": layers,
+    }
+
+
+MODELS = {
+    "llama-3.1-8b": _model("llama", 4096, 14336, 32, 8, 128, 131_072),
+    "phi-3-mini": _model("phi3", 3072, 8192, 32, 32, 96, 4096),
+    "qwen3-30b-a3b": _model("qwen3_moe", 2048, 6144, 32, 4, 128, 40_960, num_experts=128),
+    "gemma-2-9b": _model("gemma2", 3584, 14336, 16, 8, 256, 8192),
+    "gemma-4-e4b": _model(
+        *("gemma4_text", 2560, 10240, 8, 2, 256, 131_072, 2),
+        layer_types=["full_attention"] * 2,
+        num_kv_shared_layers=1,
+        vocab_size_per_layer_input=1024,
+    ),
+    "gpt-oss-20b": _model(
+        *("gpt_oss", 2880, 2880, 64, 8, 64, 131_072, 2),
+        num_local_experts=32,
+    ),
+    "deepseek-v3": _model("deepseek_v3", 7168, 18432, 128, 128, 64, 163_840),
+    "qwen3.5-9b": _model(
+        *("qwen3_5_text", 4096, 12288, 16, 4, 256, 262_144, 2), full_attention_interval=2
+    ),
+    "granite-4-h-micro": _model(
+        *("granitemoehybrid", 2048, 8192, 32, 8, 64, 131_072, 2),
+        layer_types=["mamba", "attention"],
+        mamba_n_heads=64,
+        mamba_d_state=128,
+        num_local_experts=0,
+        num_experts_per_tok=0,
+    ),
+}
+
+
+def write_program(folder, name):
+    write_json(folder / "config.json", MODELS[name])
+    config = read_config(folder / "config.json")
+    model = build_model(config)
+    tree = WeightTree(model)
+    path = folder / "program.mlirbc"
+    path.write_bytes(
+        trace_program(
+            lambda weights, batch, pools: tree.with_leaves(weights)(batch, pools),
+            {name: SimpleNamespace(dtype="BF16", shape=x.shape) for name, x in tree.leaves.items()},
+            model.kv_shapes,
+            32,
+            config.max_model_len,
+        )
+    )
+    return path
+
+
+def compiler_for(path, platform, **options):
+    program, options = load_program(path), SessionOptions(platform=platform, **options)
+    return Compiler(program, options, SessionConfig.from_program(program, options))
