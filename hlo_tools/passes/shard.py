@@ -5,6 +5,7 @@ part look through that gather. The gathers that nobody needs then vanish, and th
 ops right. The KV pool is only ever seen in parts.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -28,11 +29,13 @@ from hloserve.hlo_tools.ops import Form, Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
 from hloserve.hlo_tools.signature import TensorType
 
+_HEAD_NAMES = {Op.PAGED_ATTENTION: "KV heads", Op.GATED_DELTA: "linear-attention heads"}
+
 
 def shard(module: mlir.Module, count: int) -> Outcome:
     marks, sharder = dict(marked_calls(module)), _Sharder(module, count)
     head_counts = {
-        op.operands[index].type.shape[1]
+        (op.operands[index].type.shape[1], _HEAD_NAMES.get(mark.op, "heads"))
         for op, mark in marks.items()
         if mark.shard is Shard.HEAD
         for index, form in enumerate(mark.op.activations)
@@ -43,19 +46,20 @@ def shard(module: mlir.Module, count: int) -> Outcome:
             f"tensor_parallel_size is {count}, but the program has no attention marked to shard by "
             "head; build it from hloserve.models.ops, or leave the option out"
         )
-    for heads in sorted(head_counts):
+    for heads, name in sorted(head_counts):
         if heads % count:
-            sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
+            common = math.gcd(*(each for each, _ in head_counts))
+            sizes = ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
             raise HloserveError(
-                f"tensor_parallel_size is {count}, which does not divide the model's {heads} KV "
-                f"heads; choose one of {sizes}"
+                f"tensor_parallel_size is {count}, which does not divide the model's {heads} "
+                f"{name}; choose one of {sizes}"
             )
     for op, mark in [(op, marks.get(op)) for op in mlir.body(module)]:
         with ir.InsertionPoint(op):
             results = sharder.marked(op, mark) if mark else sharder.plain(op)
         if results:
             mlir.replace(op, results)
-            sharder.outcome.changes[f"{mark.op if mark else 'reshape'} ops split {count} ways"] += 1
+            sharder.outcome.changes[f"{mark.op if mark else 'plain'} ops split {count} ways"] += 1
     return sharder.finish()
 
 
@@ -113,7 +117,7 @@ class _Sharder:
                 raise HloserveError("tensor_parallel_size needs pools that only attention uses")
             return True
         return all(
-            op.operands[index] in self._parts or mark.op is Op.HEAD_LINEAR
+            op.operands[index] in self._parts or mark.shard is not Shard.NONE
             if mark.op.operands[index].has_rows
             else self._divides(op.operands[index], axis)
             for index, axis in cuts.items()

@@ -1,0 +1,149 @@
+"""The CPU kernels' property tests, in Pallas's interpreter, or on the device if there is one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+
+from hloserve.hlo_tools.ops import Mark, Op
+from hloserve.hlo_tools.signature import TensorType
+from hloserve.kernels.accelerator.lower import kernel_for
+from hloserve.kernels.accelerator.tpu import attention as tpu_attention
+from hloserve.kernels.accelerator.tpu import experts as tpu_experts
+from hloserve.runtime.execution.pjrt import best_platform
+from tests.kernels import attention_cases, delta_cases
+from tests.kernels.harness import reference_of
+
+TOLERANCES = {"cuda": 4e-3, "tpu": 4e-2}  # attention's operands are f16 on one, and bf16 on the other
+# Follows each copy and semaphore, and fills unwritten memory with NaN.
+STRICT = pltpu.InterpretParams(dma_execution_mode="on_wait", uninitialized_memory="nan")
+
+
+def quick_jit(run):
+    """These run too briefly to repay an optimiser."""
+    return jax.jit(run, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def compiled(mark, platform, interpret=True):
+    if best_platform() == platform:
+        return jax.jit(kernel_for(mark, platform))
+    return quick_jit(kernel_for(mark, platform, interpret))
+
+
+def attention_kernel(case, platform, interpret=True):
+    if platform == "tpu":
+        shape = tpu_attention.pool_type(TensorType.of(case.pool)).shape
+        case.pool = np.full(shape, np.nan, jnp.bfloat16)
+    return compiled(case.mark, platform, interpret)
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    """So that these small problems take several."""
+    monkeypatch.setattr(tpu_attention, "MAX_KEYS", 128)
+    monkeypatch.setattr(tpu_attention, "MAX_ROWS", 48)
+    monkeypatch.setattr(tpu_experts, "LONGEST_SIDE", 128)
+
+
+@pytest.mark.parametrize("shape", attention_cases.SHAPES, ids=str)
+def test_attention_matches_its_reference_in_any_batch(platform, shape):
+    attention_cases.check_attention(
+        shape, lambda case: attention_kernel(case, platform), TOLERANCES[platform]
+    )
+
+
+@pytest.mark.parametrize("platform", ["cuda"], indirect=True)
+def test_f16_kv_saturates_instead_of_overflowing(platform):
+    case = attention_cases.Case.make(*attention_cases.SHAPES[0])
+    attention_cases.check_saturation(case, attention_kernel(case, platform))
+
+
+@pytest.mark.parametrize(
+    ("heads", "size", "window"), [(2, 16, 0), (2, 16, 300), (40, 272, None)], ids=str
+)
+def test_long_decodes_match_the_reference_whatever_lies_behind_the_window(
+    platform, heads, size, window
+):
+    """With no window, it is a latent of more heads than one block takes."""
+    random, lengths = np.random.default_rng(0), np.array([2200, 1, 640, 0], np.int32)
+    sides = 1 if window is None else 2
+    mark = Mark(Op.PAGED_ATTENTION, attributes={"scale": 0.5, "window": window})
+    if window is None:
+        mark = Mark(Op.LATENT_ATTENTION, attributes={"scale": 0.1, "value_size": 256})
+    q, *new = (random.normal(size=(4, n, size)).astype(np.float32) for n in (heads, *[1] * sides))
+    new = new if sides == 2 else [new[0][:, 0]]
+    pool = random.normal(size=(1 + 4 * 35, 64, sides, 1, size)).astype(np.float16)
+    tables = 1 + random.permutation(4 * 35).astype(np.int32).reshape(4, -1)
+    behind = 64 * np.arange(1, 36) <= lengths[:, None] - (window or 9999)
+    pool[0], tables[behind] = np.nan, 0
+    batch = np.array([0, 1, 2, 3, 3], np.int32), lengths, tables, np.array([3, 3, 3], np.int32)
+    expected, _ = quick_jit(reference_of(mark))(q, *new, pool, *batch)
+    if platform == "tpu":
+        pool = pool.reshape(*pool.shape[:2], -1).astype(jnp.bfloat16)
+        pool = np.pad(pool, ((0, 0), (0, 0), (0, -pool.shape[2] % 128)))
+    actual, _ = compiled(mark, platform)(q, *new, pool, *batch)
+    np.testing.assert_allclose(actual, expected, atol=TOLERANCES[platform], equal_nan=False)
+
+
+@pytest.mark.parametrize("shape", delta_cases.SHAPES, ids=str)
+def test_the_delta_rule_is_followed_in_any_batch(platform, shape):
+    delta_cases.check_delta(shape, lambda _: compiled(delta_cases.MARK, platform), 1e-5)
+
+
+def test_tpu_kernels_wait_for_each_copy_and_use_nothing_unwritten():
+    shape = attention_cases.SHAPES[4]
+    case = attention_cases.Case.make(*shape)
+    kernel = attention_kernel(case, "tpu", STRICT)
+    _, pool = attention_kernel(attention_cases.Case.make(*shape), "tpu")(
+        *case.operands([(3, 0, 96)], case.pool)
+    )
+    mixed, _ = kernel(*case.operands([(0, 0, 1), (3, 96, 150)], pool))
+    np.testing.assert_allclose(mixed[1:55], attention_cases.expected(shape)[-54:], atol=4e-2)
+
+    case = delta_cases.Case(*delta_cases.SHAPES[0])
+    kernel = compiled(delta_cases.MARK, "tpu", STRICT)
+    _, pool = kernel(*case.operands([(1, 0, 2, -1, {1: 3})], case.pool))
+    read, _ = kernel(*case.operands([(0, 0, 1, -1, {}), (1, 1, 3, 3, {})], pool))
+    np.testing.assert_allclose(read[:3], case.expected()[[0, 2, 3]], atol=1e-5)
+
+
+def expert_weights(random, dtype, biases=False):
+    shapes = [(7, 27, 150), (7, 27, 150), (7, 150, 27)] + [(7, 27), (7, 27), (7, 150)] * biases
+    return [(random.normal(size=shape) / 4).astype(dtype) for shape in shapes]
+
+
+def test_experts_match_their_reference_and_read_only_those_that_real_rows_chose(platform):
+    random = np.random.default_rng(6)
+    mark = Mark(Op.EXPERTS, attributes={"top_k": 3, "normalize": True})
+    x, logits = (random.normal(size=(137, n)).astype(np.float32) for n in (150, 7))
+    logits[0], logits[:, 6] = 0, -9  # a tie, and an expert that only padding picks
+    logits[130:, 6] = 9
+    weights = expert_weights(random, jnp.bfloat16)
+    expected = np.array(quick_jit(reference_of(mark))(x, logits, *weights))
+    expected[130:] = 0
+    for weight in weights:
+        weight[6] = np.nan
+    kernel = compiled(mark, platform)
+    whole = kernel(np.array([130]), x, logits, *weights)
+    np.testing.assert_allclose(whole, expected, atol=0.01 * np.abs(expected).max(), equal_nan=False)
+    alone = kernel(np.array([1]), *(np.roll(each, -5, axis=0) for each in (x, logits)), *weights)
+    np.testing.assert_array_equal(alone[0], whole[5])
+
+
+def test_given_routes_match_the_reference_and_a_bad_id_fails_only_its_row(platform):
+    random = np.random.default_rng(0)
+    mark = Mark(Op.ROUTED_EXPERTS, attributes={"activation": "clamped_silu"})
+    x, shares = (random.normal(size=(30, n)).astype(np.float32) for n in (150, 3))
+    ids = random.integers(0, 7, shares.shape, np.int32)  # some rows name an expert twice
+    ids[3, 1], ids[4, 0] = 7, -1
+    operands = x, ids, shares, *expert_weights(random, np.float32, biases=True)
+    actual = compiled(mark, platform)(np.array([30]), *operands)
+    np.testing.assert_allclose(actual, quick_jit(reference_of(mark))(*operands), atol=2e-3)
+    assert np.flatnonzero(np.isnan(actual).any(axis=1)).tolist() == [3, 4]
+
+
+def test_head_linear_matches_its_reference():
+    random, mark = np.random.default_rng(0), Mark(Op.HEAD_LINEAR)
+    x, weight = (random.normal(size=shape).astype(np.float32) for shape in [(9, 3, 5), (3, 7, 5)])
+    np.testing.assert_allclose(compiled(mark, "cuda")(x, weight), mark.run(x, weight), atol=1e-5)
