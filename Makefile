@@ -16,12 +16,13 @@ POOL_STRESS := tests/kernels/cpu/pool_stress.cc
 KERNEL_INPUTS := CMakeLists.txt pyproject.toml kernels/cpu/native $(NATIVE)
 ARM := build/arm
 ARM_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,linear attention delta rowwise sampling)
+CUDA := build/cuda
 DEVELOPMENT := \# Needed only for development
 
 # Test packages are installed without bytecode, since the tests import little of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install test test-quick test-sanitized test-threads test-clang test-arm \
+.PHONY: serve install test test-quick test-sanitized test-threads test-clang test-arm test-cuda \
   lint format lock clean
 .NOTPARALLEL:  # two runs of pip must not share an environment
 
@@ -64,6 +65,11 @@ test-arm: $(ARM)/.python .venv/.development
 	$(BIN)/cmake --install $(ARM)/kernels --prefix $(ARM)/site
 	PYTHONPATH=$(ARM)/site qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu \
 	  $(ARM)/python/bin/python3.11 -m pytest --confcutdir=tests/kernels $(or $(ARGS),$(ARM_TESTS))
+
+# Compiles for an H100, with no GPU. It needs micromamba, and 1.7 GB under $(CUDA).
+test-cuda: $(CUDA)/.python
+	JAX_PLATFORMS=cpu PYTHONPATH=src $(CUDA)/bin/python -m pytest \
+	  $(or $(ARGS),tests/kernels/accelerator/compile_for_h100.py)
 
 lint: .venv/.development
 	$(BIN)/ruff check
@@ -121,6 +127,16 @@ $(ARM)/.python: requirements.lock | .venv/.development
 	  --channel conda-forge --no-pyc python=3.11
 	@$(BIN)/uv pip install --quiet --target $(ARM)/site --python-version 3.11 \
 	  --python-platform aarch64-manylinux_2_31 --constraint $< --requirement pyproject.toml pytest
+	@touch $@
+
+# The newest JAX that the `cuda` extra takes needs Python 3.12. Of CUDA, compiling needs only ptxas.
+$(CUDA)/.python: pyproject.toml
+	@echo 'Installing JAX for CUDA'
+	@rm -rf $(CUDA)
+	@micromamba create --quiet --yes --prefix $(abspath $(CUDA)) --channel conda-forge --no-pyc \
+	  python=3.13 uv
+	@$(CUDA)/bin/uv pip install --quiet --no-cache --python $(CUDA)/bin/python \
+	  --requirement pyproject.toml 'jax[cuda12-local]==0.12.1' nvidia-cuda-nvcc-cu12==12.9.86 pytest
 	@touch $@
 
 # These environments borrow all but hloserve from .venv.

@@ -27,8 +27,14 @@ from hloserve.hlo_tools.entry import (
 from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
 from hloserve.hlo_tools.ops import Form, Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
+from hloserve.hlo_tools.rows.lanes import kind_of, lanes_of
 from hloserve.hlo_tools.signature import TensorType
 
+# The plain ops of activations, gates and head layouts. Any other gets its operands gathered.
+_SPLITTING = """
+    add clamp concatenate convert divide exponential logistic maximum minimum multiply negate slice
+    square subtract tanh transpose
+""".split()  # noqa: SIM905
 _HEAD_NAMES = {Op.PAGED_ATTENTION: "KV heads", Op.GATED_DELTA: "linear-attention heads"}
 
 
@@ -74,11 +80,28 @@ class _Sharder:
         self._groups = ir.DenseElementsAttr.get(np.arange(count, dtype=np.int64)[None])
 
     def plain(self, op: Operation) -> list[Value]:
-        if op.name == "stablehlo.reshape" and (part := self._parts.get(op.operands[0])):
-            shape = mlir.type_of(op.result).shape
-            if len(shape) > 1 and shape[0] == part.type.shape[0] and shape[1] % self._count == 0:
-                return [self._gather(mlir.reshape(part, self._cut(op.result, 1).shape))]
-        return []
+        """Runs on parts, if an operand is one and the op treats each index of axis 1 by itself."""
+        parts = {i: self._parts[v] for i, v in enumerate(op.operands) if v in self._parts}
+        if not parts or len(op.results) != 1 or len(shape := mlir.type_of(op.result).dims) < 2:
+            return []
+        if op.name == "stablehlo.reshape":
+            if shape[0] != parts[0].type.shape[0] or op.result.type.shape[1] % self._count:
+                return []
+            return [self._gather(mlir.reshape(parts[0], self._cut(op.result, 1).shape))]
+        lanes = lanes_of(op) if kind_of(op) in _SPLITTING else None
+        axes = next((lane.operand_axes for lane in lanes or () if lane.result_axis == 1), {})
+        if set(axes.values()) != {1} or not parts.keys() <= axes.keys():
+            return []
+        operands = [self._part(v) if i in axes else v for i, v in enumerate(op.operands)]
+        copy, type = op.clone(), self._cut(op.result, 1)
+        for index, value in enumerate(operands):
+            copy.operands[index] = value
+        copy.result.set_type(mlir.to_ir(type))
+        if op.name == "stablehlo.slice":
+            first, _, *rest = op.attributes["limit_indices"]
+            limits = [first, type.shape[1], *rest]
+            copy.attributes["limit_indices"] = ir.DenseI64ArrayAttr.get(limits)
+        return [self._gather(copy.result)]
 
     def marked(self, op: Operation, mark: Mark) -> list[Value]:
         """The values that replace the call's results, or none if every device runs all of it."""

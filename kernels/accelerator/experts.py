@@ -10,9 +10,9 @@ from hloserve.hlo_tools import reference
 from hloserve.hlo_tools.reference_attention import saturate
 from hloserve.kernels.accelerator.tiles import zero_padding
 
-# Takes `x`, `rows`, weights `[E, N, K]` and `starts[E + 1]`, and gives a result for each weight. Its
-# row `i` is `x[rows[i]]`, or with no `rows` `x[i]`, times the matrix of the expert whose run holds
-# `i`. Rows in no run may hold anything.
+# Takes `x`, `rows`, weights `[E, N, K]` and `starts[E + 1]`, and gives a result for each weight.
+# Its row `i` is `x[rows[i]]`, or with no `rows` `x[i]`, times the matrix of the expert whose run
+# holds `i`. Rows in no run may hold anything.
 GroupedMatmul = Callable[[Array, Array | None, Sequence[Array], Array], Sequence[Array]]
 
 

@@ -15,7 +15,7 @@ class Tiles(NamedTuple):
 
 
 def cut_tiles(starts: Array, num_rows: int, size: int, aligned: bool = False) -> Tiles:
-    """Run `i` is from `starts[i]` to `starts[i + 1]`. No `aligned` tile spans a multiple of size."""
+    """Run `i` is `starts[i]` to `starts[i + 1]`. No `aligned` tile spans a multiple of `size`."""
     origins = starts[:-1] // size * size if aligned else starts[:-1]
     counts = jnp.where(jnp.diff(starts) > 0, -((origins - starts[1:]) // size), 0)
     ends = jnp.cumsum(counts)

@@ -48,6 +48,7 @@ class Compiler:
         """With the weights, decides what a KV block means. Saved blocks are found by it."""
         o, has_kernels = self.options, KERNEL_PASS not in self.options.disable_passes
         choices = f"{o.platform} {o.tensor_parallel_size} {o.quantization} {has_kernels}"
+        choices += " in rows" * (o.platform == "tpu")  # its second layout
         short = self.program.signature.default_model_len
         if short and self._config.max_blocks_per_seq > -(-short // self._config.block_size):
             choices += " long"

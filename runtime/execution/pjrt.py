@@ -43,6 +43,13 @@ class Devices:
         self._client, self._list = found[0].client, _jax.DeviceList(self.all)
         self.description = f"{found[0].device_kind} {self._client.platform_version}"
 
+    def free_bytes(self) -> int | None:
+        """On the device that has the least, or None if its allocator keeps no count."""
+        statistics = [device.memory_stats() or {} for device in self.all]
+        if not all(each.get("bytes_limit", 0) > 0 for each in statistics):
+            return None
+        return min(each["bytes_limit"] - each["bytes_in_use"] for each in statistics)
+
     def compile(self, text_or_bytecode: bytes) -> Executable:
         with mlir.context():
             module = mlir.parse(text_or_bytecode)

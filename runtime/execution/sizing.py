@@ -5,9 +5,11 @@ from dataclasses import replace
 from hloserve.common import machine
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
+from hloserve.hlo_tools.passes.pipeline import run_pipeline
 from hloserve.hlo_tools.program import Program
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.session_config import SessionConfig, StepShape, weight_bytes
+from hloserve.kernels.pipeline import build_pipeline
 from hloserve.runtime.execution import pjrt
 
 WORKING_BYTES = {"cpu": 256 << 20, "cuda": 2 << 30, "tpu": 2 << 30}  # activations and logits
@@ -32,18 +34,47 @@ def kv_budget_bytes(
     program: Program, options: SessionOptions, devices: pjrt.Devices | None
 ) -> int | None:
     """The memory left for the pool once the weights are loaded, or None if it cannot be known."""
-    if options.platform == "cpu":
-        free = machine.available_memory_bytes()
-    elif devices is None:
-        return None
-    else:
-        statistics = [device.memory_stats() for device in devices.all]
-        free = len(statistics) * min(s["bytes_limit"] - s["bytes_in_use"] for s in statistics)
     found = scan(program.signature)
     if found.violations:
         return None
-    weights = weight_bytes(found.weights, options.quantization)
-    return free - weights - WORKING_BYTES[options.platform or "cpu"] * options.tensor_parallel_size
+    if options.platform != "cpu":
+        return None if devices is None else _device_budget(program, options, devices)
+    free, weights = (
+        machine.available_memory_bytes(),
+        weight_bytes(found.weights, options.quantization),
+    )
+    return free - weights - WORKING_BYTES["cpu"] * options.tensor_parallel_size
+
+
+def _device_budget(program: Program, options: SessionOptions, devices: pjrt.Devices) -> int | None:
+    """In the program's own bytes. A device may hold a part of a cache, all of it, or more."""
+    found, free = scan(program.signature), devices.free_bytes()
+    if free is None:
+        sizes = (options.num_blocks, options.kv_cache_batch_size, options.kv_cache_memory_bytes)
+        if not any(sizes) and any(p.type.dims[0] is None for p in found.kv_caches):
+            raise HloserveError(
+                f"the {options.platform} device does not say how much of its memory is free; size "
+                "the KV pool with --kv_cache_memory_bytes or --num_blocks"
+            )
+        return None
+    free, count = free - WORKING_BYTES[str(options.platform)], options.tensor_parallel_size
+    budget = count * free - weight_bytes(found.weights, None)
+    if options.platform == "cuda" and count == 1:  # nothing is split, or laid out anew
+        return budget
+    config = SessionConfig.from_program(program, options, budget)
+    types = config.parameter_types(program.signature, largest_step(config))
+    held = scan(run_pipeline(program.bytecode, build_pipeline(options, types)).signature)
+    free -= weight_bytes(held.weights, None)
+    blocks = [
+        (kind, p.type.size_bytes // config.pool_sizes[kind])
+        for kind, p in zip(held.cache_kinds, held.kv_caches, strict=True)
+    ]
+    for _ in range(8):  # the mix of kinds follows the budget
+        if (used := sum(config.pool_sizes[kind] * size for kind, size in blocks)) <= free:
+            break
+        budget = config.pool_bytes * free // used
+        config = SessionConfig.from_program(program, options, budget)
+    return budget
 
 
 def largest_step(config: SessionConfig) -> StepShape:

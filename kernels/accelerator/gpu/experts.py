@@ -64,7 +64,9 @@ def _grouped_matmul(
             place, mask = (expert, columns[:, None], features), is_column[:, None]
             return [
                 total
-                + dot_rows(x, triton.load(ref.at[place], mask=mask & (features < inputs), other=0.0))
+                + dot_rows(
+                    x, triton.load(ref.at[place], mask=mask & (features < inputs), other=0.0)
+                )
                 for total, ref in zip(sums, weight_refs, strict=True)
             ]
 

@@ -109,7 +109,9 @@ def attend(
         )
 
     plan = pages.plan(tokens, tile_tokens, aligned=True)
-    table = (None, 1, pages.tables.shape[1])  # the whole of it would not fit in SMEM
+    # The table would not fit in SMEM, so a tile gets its own row, as whole tiles of a vector.
+    tables = jnp.pad(pages.tables, ((0, 0), (0, -pages.tables.shape[1] % (8 * LANES))))
+    table = pl.BlockSpec(tables.shape[1:], lambda i, row, *_: (row[i],), memory_space=pltpu.SMEM)
     mixed = pl.pallas_call(
         partial(_attend, keys=keys, values=values, group=group, scoring=scoring),
         jax.ShapeDtypeStruct((*queries.shape[:2], values.size), jnp.float32),
@@ -117,7 +119,7 @@ def attend(
             num_scalar_prefetch=len(plan),
             grid=(jnp.count_nonzero(plan[2]),),
             in_specs=[
-                pl.BlockSpec(table, lambda i, rows, *_: (rows[i], 0, 0), memory_space=pltpu.SMEM),
+                table,
                 by_tile(keys.size),
                 pl.BlockSpec((kv_heads, rows, 1), lambda *_: (0, 0, 0)),
                 pl.BlockSpec(memory_space=pl.ANY),
@@ -136,7 +138,7 @@ def attend(
         name="hloserve_attend",
     )(
         *plan,
-        pages.tables[:, None],
+        tables.ravel(),
         queries,
         jnp.tile(sinks.reshape(kv_heads, group, 1), (1, tile_tokens, 1)),
         pool,
@@ -163,7 +165,7 @@ def _attend(*refs: Any, keys: Spans, values: Spans, group: int, scoring: Scoring
         def copy(page: Array, _: None) -> None:
             start = pl.multiple_of(page * block_size - origin, block_size)
             place = kv_ref.at[buffer, pl.ds(start, block_size)]
-            source = pool_ref.at[table_ref[0, page]]
+            source = pool_ref.at[table_ref[page]]
             getattr(pltpu.make_async_copy(source, place, arrived.at[buffer]), action)()
 
         end = pl.cdiv(jnp.minimum(high, origin + key_tile), block_size)

@@ -10,11 +10,15 @@ from jax.experimental import topologies
 from jax.extend import backend
 from jaxlib import _jax
 
-from hloserve.cli.main import launch
+from hloserve.cli import inspect_command
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.in_place import pool_copies
+from hloserve.hlo_tools.options import SessionOptions
+from hloserve.hlo_tools.scan import scan
 from hloserve.kernels.accelerator.gpu import attention
+from hloserve.kernels.pipeline import KERNEL_PASS
 from hloserve.runtime.execution import pjrt
+from hloserve.runtime.execution.sizing import WORKING_BYTES
 from tests.kernels.accelerator.real_shapes import (
     DECODE,
     MODELS,
@@ -42,35 +46,67 @@ platform_name: "CUDA"
 dnn_version_info { major: 9 minor: 10 patch: 0 }
 device_description_str: "NVIDIA H100 80GB HBM3"
 """
-POOL_BYTES = 48 << 30  # so large that a copy of any one cache stands out from the working space
+POOL_BYTES = 24 << 30  # so large that a copy of any one cache stands out from the working space
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
 
-def compile_step(bytecode, count=1):
+def compile_step(bytecode, count=1, **flags):
     topology = topologies.get_topology_desc(
         "h100", "cuda", target_config=H100, topology=f"1x1x{count}"
     )
     devices = tuple(topology.devices)
+    options = backend.get_compile_options(count, 1, np.array(devices)[:, None], flags)
     with mlir.context():
         return devices[0].client.compile(
-            mlir.parse(bytecode),
-            executable_devices=_jax.DeviceList(devices),
-            compile_options=backend.get_compile_options(count, 1, np.array(devices)[:, None]),
+            mlir.parse(bytecode), _jax.DeviceList(devices), compile_options=options
         )
 
 
-def check_step(rewritten, count=1):
-    executable = compile_step(rewritten.bytecode, count)
-    assert not pool_copies(pjrt.compiled_hlo(executable), rewritten.signature)
-    print("TEMP", executable.get_compiled_memory_stats().temp_size_in_bytes >> 20, [p.type.size_bytes >> 20 for p in rewritten.signature.parameters if p.aliased_output is not None])
+def check_step(path, shape, count=1, own_matmuls=False):
+    """XLA's own matmul kernels take most of its time, so all but one step leave them to cuBLAS."""
+    options = {"kv_cache_memory_bytes": POOL_BYTES, "tensor_parallel_size": count}
+    rewritten = compiler_for(path, "cuda", **options).rewrite(shape)
+    assert all(why.startswith("recurrent") for why in rewritten.outcomes[KERNEL_PASS].left)
+    executable = compile_step(rewritten.bytecode, count, xla_gpu_enable_triton_gemm=own_matmuls)
+    assert not pool_copies(pjrt.compiled_hlo(executable), rewritten.signature), "a cache is copied"
+    smallest = min(p.type.size_bytes for p in scan(rewritten.signature).kv_caches)
+    working_bytes = executable.get_compiled_memory_stats().temp_size_in_bytes
+    assert working_bytes < min(smallest, WORKING_BYTES["cuda"])
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return write_program(tmp_path_factory.mktemp("llama"), "llama-3.1-8b")
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_decode_and_a_prefill_compile_and_copy_no_cache(tmp_path, name):
-    compiler = compiler_for(write_program(tmp_path, name), "cuda", kv_cache_memory_bytes=POOL_BYTES)
-    for shape in (DECODE, PREFILL):
-        rewritten = compiler.rewrite(shape)
-        left = rewritten.outcomes["lower_to_kernels"].left
-        assert all(reason.startswith("recurrent") for reason in left)
-        check_step(rewritten)
+    path = write_program(tmp_path, name)
+    check_step(path, DECODE)
+    check_step(path, PREFILL)
+
+
+def test_a_step_compiles_for_two_devices_with_all_of_xlas_defaults(llama):
+    check_step(llama, DECODE, count=2, own_matmuls=True)
+
+
+def test_control_a_kernel_that_overflows_shared_memory_fails(llama, monkeypatch):
+    tiling = attention.Tiling(tokens=4, members=4, keys=1024, splits=1, num_warps=16)
+    monkeypatch.setattr(attention.Tiling, "choose", lambda *_: tiling)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)shared memory"):
+        check_step(llama, DECODE)
+
+
+def test_control_a_write_that_is_not_in_place_fails(llama, monkeypatch):
+    launch = attention.launch
+    monkeypatch.setattr(
+        attention, "launch", lambda *a, input_output_aliases=None, **k: launch(*a, **k)
+    )
+    with pytest.raises(AssertionError, match="a cache is copied"):
+        check_step(llama, DECODE)
+
+
+def test_inspect_lowers_for_cuda_on_this_jax_with_no_gpu(llama, capsys):
+    inspect_command.run(llama, SessionOptions(platform="cuda"), as_json=True, dump=None)
+    assert '"paged_attention kernels": 1' in capsys.readouterr().out

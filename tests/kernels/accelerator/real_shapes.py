@@ -1,4 +1,4 @@
-"""Programs with the layer shapes of real models, one for each kind of layer. They have no weights."""
+"""Programs with no weights and the layer shapes of real models, one for each kind of layer."""
 
 from types import SimpleNamespace
 

@@ -15,7 +15,10 @@ from hloserve.runtime.execution.pjrt import best_platform
 from tests.kernels import attention_cases, delta_cases
 from tests.kernels.harness import reference_of
 
-TOLERANCES = {"cuda": 4e-3, "tpu": 4e-2}  # attention's operands are f16 on one, and bf16 on the other
+TOLERANCES = {
+    "cuda": 4e-3,
+    "tpu": 4e-2,
+}  # attention's operands are f16 on one, and bf16 on the other
 # Follows each copy and semaphore, and fills unwritten memory with NaN.
 STRICT = pltpu.InterpretParams(dma_execution_mode="on_wait", uninitialized_memory="nan")
 
@@ -35,6 +38,8 @@ def attention_kernel(case, platform, interpret=True):
     if platform == "tpu":
         shape = tpu_attention.pool_type(TensorType.of(case.pool)).shape
         case.pool = np.full(shape, np.nan, jnp.bfloat16)
+    elif best_platform() != platform:  # its grid is too large to run unoptimised
+        return jax.jit(kernel_for(case.mark, platform, interpret))
     return compiled(case.mark, platform, interpret)
 
 
@@ -46,26 +51,31 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(tpu_experts, "LONGEST_SIDE", 128)
 
 
-@pytest.mark.parametrize("shape", attention_cases.SHAPES, ids=str)
-def test_attention_matches_its_reference_in_any_batch(platform, shape):
-    attention_cases.check_attention(
-        shape, lambda case: attention_kernel(case, platform), TOLERANCES[platform]
-    )
+def slow_but_last(count, cases):
+    return [
+        pytest.param(case, marks=[pytest.mark.slow] * (index < len(cases) - count), id=str(case))
+        for index, case in enumerate(cases)
+    ]
 
 
-@pytest.mark.parametrize("platform", ["cuda"], indirect=True)
-def test_f16_kv_saturates_instead_of_overflowing(platform):
-    case = attention_cases.Case.make(*attention_cases.SHAPES[0])
-    attention_cases.check_saturation(case, attention_kernel(case, platform))
+@pytest.mark.parametrize("shape", slow_but_last(3, attention_cases.SHAPES))
+def test_attention_matches_its_reference_in_any_batch_and_never_overflows(platform, shape):
+    case = attention_cases.Case.make(*shape)
+    kernel = attention_kernel(case, platform)
+
+    def same_kernel(other):
+        other.pool = case.pool
+        return kernel
+
+    attention_cases.check_attention(shape, same_kernel, TOLERANCES[platform])
+    if platform == "cuda" and not shape[5:]:  # bf16 has the range of f32
+        attention_cases.check_saturation(case, kernel)
 
 
-@pytest.mark.parametrize(
-    ("heads", "size", "window"), [(2, 16, 0), (2, 16, 300), (40, 272, None)], ids=str
-)
-def test_long_decodes_match_the_reference_whatever_lies_behind_the_window(
-    platform, heads, size, window
-):
+@pytest.mark.parametrize("shape", slow_but_last(1, [(40, 272, None), (2, 16, 2100)]))
+def test_long_decodes_match_the_reference_whatever_lies_behind_the_window(platform, shape):
     """With no window, it is a latent of more heads than one block takes."""
+    heads, size, window = shape
     random, lengths = np.random.default_rng(0), np.array([2200, 1, 640, 0], np.int32)
     sides = 1 if window is None else 2
     mark = Mark(Op.PAGED_ATTENTION, attributes={"scale": 0.5, "window": window})
@@ -86,18 +96,17 @@ def test_long_decodes_match_the_reference_whatever_lies_behind_the_window(
     np.testing.assert_allclose(actual, expected, atol=TOLERANCES[platform], equal_nan=False)
 
 
-@pytest.mark.parametrize("shape", delta_cases.SHAPES, ids=str)
+@pytest.mark.parametrize("shape", slow_but_last(1, delta_cases.SHAPES))
 def test_the_delta_rule_is_followed_in_any_batch(platform, shape):
     delta_cases.check_delta(shape, lambda _: compiled(delta_cases.MARK, platform), 1e-5)
 
 
+@pytest.mark.slow
 def test_tpu_kernels_wait_for_each_copy_and_use_nothing_unwritten():
     shape = attention_cases.SHAPES[4]
     case = attention_cases.Case.make(*shape)
     kernel = attention_kernel(case, "tpu", STRICT)
-    _, pool = attention_kernel(attention_cases.Case.make(*shape), "tpu")(
-        *case.operands([(3, 0, 96)], case.pool)
-    )
+    _, pool = kernel(*case.operands([(3, 0, 96)], case.pool))
     mixed, _ = kernel(*case.operands([(0, 0, 1), (3, 96, 150)], pool))
     np.testing.assert_allclose(mixed[1:55], attention_cases.expected(shape)[-54:], atol=4e-2)
 

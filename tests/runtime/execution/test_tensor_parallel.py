@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.execution.compiler import Compiler
 from hloserve.runtime.execution.session import Session
 from tests.checkpoints import write_checkpoint
+from tests.families import FAMILIES, write_family
 from tests.models.greedy import greedy
 
 PROMPT = list(range(30, 100))
@@ -24,6 +26,15 @@ HEADS = {
     "hidden_size": 256,
     "intermediate_size": 512,
 }
+
+
+def on_devices(count, function, *arguments):
+    code = f"import json, {__name__} as t; print(json.dumps(t.{function}(*{arguments!r})))"
+    environment = os.environ | {
+        "JAX_NUM_CPU_DEVICES": str(count),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    return json.loads(subprocess.check_output([sys.executable, "-c", code], env=environment))
 
 
 def report(bundle, count):
@@ -65,13 +76,7 @@ def test_sharded_output_matches_transformers_and_each_device_holds_its_share(
     from transformers import AutoModelForCausalLM
 
     checkpoint = write_checkpoint(tmp_path, family, **HEADS, **fields)
-    code = f"import json, sys, {__name__} as t; print(json.dumps(t.report(sys.argv[1], {count})))"
-    environment = os.environ | {
-        "JAX_NUM_CPU_DEVICES": str(count),
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    command = [sys.executable, "-c", code, resolve_bundle(str(checkpoint))]
-    found = json.loads(subprocess.check_output(command, env=environment))
+    found = on_devices(count, "report", str(resolve_bundle(str(checkpoint))), count)
 
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     logits = model(torch.tensor([PROMPT + found["tokens"][:-1]])).logits[0, -6:].detach()
@@ -80,6 +85,33 @@ def test_sharded_output_matches_transformers_and_each_device_holds_its_share(
     assert found["pool_shares"] == [1 / count] * count
     assert found["weight_share"] < 1.2 / count
     assert found["blocks_move"]
+
+
+def compare(folder, family):
+    """Runs in the other process."""
+    bundle = write_family(Path(folder) / family, family)
+    options, logprobs = {"max_num_batched_tokens": 40, "num_blocks": 8, "role": "prefill"}, []
+    for count in (1, 2):
+        with Session(bundle, SessionOptions(tensor_parallel_size=count, **options)) as session:
+            logprobs.append(greedy(session, PROMPT, 3)[1])
+    rewrite(bundle, 2, bundle / "dump")
+    gathers = (bundle / "dump/03-shard.mlir").read_text().count("stablehlo.all_gather")
+    return float(np.abs(logprobs[0] - logprobs[1]).max()), gathers
+
+
+def compare_all(folder, families):
+    return {family: compare(folder, family) for family in families}
+
+
+@pytest.mark.slow
+def test_each_kind_of_layer_splits_and_gathers_little(tmp_path):
+    """ALL_FAMILIES=1 tries every family."""
+    # The logits are one. The others are the inputs of convolutions, and Gemma's for each layer.
+    gathers = {"gemma4": 2, "gpt_oss": 1, "deepseek_v3": 1, "qwen3_next": 2}
+    families = list(FAMILIES if os.environ.get("ALL_FAMILIES") else gathers)
+    found = on_devices(2, "compare_all", str(tmp_path), families)
+    assert {family: error for family, (error, _) in found.items() if not error < 2e-3} == {}
+    assert {family: found[family][1] for family in gathers} == gathers
 
 
 def rewrite(bundle, count, dump=None):
