@@ -108,7 +108,7 @@ def make_bundle(folder: Path, fields: dict) -> Path:
 
 
 def bytes_per_s(session: Session) -> float:
-    """Of the weights, KV and delta-rule states that the kernels read."""
+    """Of the weights, KV and states that the kernels read."""
     library, times_s = best_library(), []
     before = library.call("bytes_read")
     for position in range(DEPTH, DEPTH + STEPS):
@@ -134,10 +134,8 @@ def main() -> None:
                 bytes_per_s(session) / measure_peaks().bytes_per_s for _ in range(args.rounds)
             )
         if shares:
-            print(
-                f"| {name} | {statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%}) |",
-                flush=True,
-            )
+            spread = f"{shares[0]:.0%} to {shares[-1]:.0%}"
+            print(f"| {name} | {statistics.median(shares):.0%} ({spread}) |", flush=True)
 
 
 if __name__ == "__main__":

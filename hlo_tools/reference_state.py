@@ -50,17 +50,37 @@ def recurrent(
     return lax.fori_loop(0, distribution[2], run_request, (outputs, pool))
 
 
+def causal_convolution(x: Array, pool: Array, *rest: Array, silu: bool) -> tuple[Array, Array]:
+    batch, (weight, *bias) = rest[:4], (each.astype(jnp.float32) for each in rest[4:])
+
+    def step(past: Array, x: Array) -> tuple[Array, Array]:
+        inputs = jnp.concatenate([past, x[None]])
+        y = sum(bias, (inputs * weight).sum(axis=0))
+        return inputs[1:], jax.nn.silu(y) if silu else y
+
+    return recurrent(pool, *batch, x, step=step)
+
+
 def gated_delta(
-    q: Array, k: Array, v: Array, decay: Array, rate: Array, pool: Array, *batch: Array
+    q: Array,
+    k: Array,
+    v: Array,
+    decay: Array,
+    rate: Array,
+    pool: Array,
+    *batch: Array,
+    corrects: bool = True,
 ) -> tuple[Array, Array]:
-    def unit(x: Array) -> Array:
-        x *= lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + NORM_EPSILON)
+    def by_head(x: Array) -> Array:
+        if corrects:
+            x *= lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + NORM_EPSILON)
         return jnp.repeat(x, v.shape[1] // len(x), axis=0)[:, :, None]
 
     def step(state: Array, *token: Array) -> tuple[Array, Array]:
         q, k, v, decay, rate = token
-        state, key = state * decay[:, None, None], unit(k)
-        state += key * (rate[:, None] * (v - (state * key).sum(axis=1)))[:, None, :]
-        return state, (state * unit(q)).sum(axis=1) * q.shape[-1] ** -0.5
+        state, key = state * decay[:, None, None], by_head(k)
+        error = v - (state * key).sum(axis=1) if corrects else v
+        state += key * (rate[:, None] * error)[:, None, :]
+        return state, (state * by_head(q)).sum(axis=1) * q.shape[-1] ** (-0.5 * corrects)
 
     return recurrent(pool, *batch, q, k, v, decay, rate, step=step)

@@ -2,9 +2,11 @@ load("//bazel:layer.bzl", "layer")
 
 layer(
     name = "serving",
+    data = glob(["server/page/static/*"]),
     order = [
         "server",
         "llm",
+        "tokenizer_view",
         "job_builder",
         "reply",
         "grammar",
