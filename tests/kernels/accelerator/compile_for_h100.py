@@ -68,7 +68,12 @@ def check_step(path, shape, count=1, own_matmuls=False):
     options = {"kv_cache_memory_bytes": POOL_BYTES, "tensor_parallel_size": count}
     rewritten = compiler_for(path, "cuda", **options).rewrite(shape)
     assert all(why.startswith("recurrent") for why in rewritten.outcomes[KERNEL_PASS].left)
-    executable = compile_step(rewritten.bytecode, count, xla_gpu_enable_triton_gemm=own_matmuls)
+    executable = compile_step(
+        rewritten.bytecode,
+        count,
+        xla_gpu_enable_triton_gemm=own_matmuls,
+        xla_gpu_fail_ptx_compilation_on_register_spilling=not own_matmuls,
+    )
     assert not pool_copies(pjrt.compiled_hlo(executable), rewritten.signature), "a cache is copied"
     smallest = min(p.type.size_bytes for p in scan(rewritten.signature).kv_caches)
     working_bytes = executable.get_compiled_memory_stats().temp_size_in_bytes
@@ -91,10 +96,15 @@ def test_a_step_compiles_for_two_devices_with_all_of_xlas_defaults(llama):
     check_step(llama, DECODE, count=2, own_matmuls=True)
 
 
-def test_control_a_kernel_that_overflows_shared_memory_fails(llama, monkeypatch):
-    tiling = attention.Tiling(tokens=4, members=4, keys=1024, splits=1, num_warps=16)
+@pytest.mark.parametrize(
+    ("keys", "num_warps", "fault"), [(1024, 16, "(?i)shared memory"), (128, 1, "register spilling")]
+)
+def test_control_a_kernel_with_tiles_that_do_not_fit_fails(
+    llama, monkeypatch, keys, num_warps, fault
+):
+    tiling = attention.Tiling(tokens=4, members=4, keys=keys, splits=1, num_warps=num_warps)
     monkeypatch.setattr(attention.Tiling, "choose", lambda *_: tiling)
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)shared memory"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=fault):
         check_step(llama, DECODE)
 
 
