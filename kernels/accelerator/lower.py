@@ -20,9 +20,11 @@ from hloserve.hlo_tools.passes.pipeline import Outcome
 from hloserve.hlo_tools.rows.analysis import Known, RowAnalysis
 from hloserve.hlo_tools.rows.states import Rows
 from hloserve.hlo_tools.scan import scan
-from hloserve.kernels.accelerator import attention, delta, experts, matmuls
+from hloserve.hlo_tools.signature import TensorType
+from hloserve.kernels.accelerator import attention, convolution, delta, experts, matmuls
 
-_MATMULS: dict[Op, Callable[..., Any]] = {
+_PLAIN: dict[Op, Callable[..., Any]] = {  # XLA compiles these
+    Op.CAUSAL_CONVOLUTION: convolution.causal_convolution,
     Op.LINEAR: matmuls.linear,
     Op.HEAD_LINEAR: matmuls.head_linear,
 }
@@ -34,15 +36,15 @@ _KERNELS: dict[Op, tuple[Callable[..., Any], str]] = {
     Op.EXPERTS: (experts.experts, "grouped_matmul"),
     Op.ROUTED_EXPERTS: (experts.routed_experts, "grouped_matmul"),
 }
-_ATTENTION, _EXPERTS = (Op.PAGED_ATTENTION, Op.LATENT_ATTENTION), (Op.EXPERTS, Op.ROUTED_EXPERTS)
+_MATMULS, _EXPERTS = (Op.LINEAR, Op.HEAD_LINEAR), (Op.EXPERTS, Op.ROUTED_EXPERTS)
 _FOLDERS = {"cuda": "gpu", "tpu": "tpu"}  # also JAX's names for the platforms
 _STAND_INS = {"cuda": ("NVIDIA H100", None), "tpu": ("TPU v5 lite", 1)}  # kind and cores
 
 
 def kernel_for(mark: Mark, platform: str, interpret: Any = False) -> Callable[..., Any]:
     """The op as a JAX function. The experts' also takes, first, the ends of the real rows."""
-    if mark.op in _MATMULS:
-        return _MATMULS[mark.op]
+    if mark.op in _PLAIN:
+        return partial(_PLAIN[mark.op], **mark.attributes)
     body, name = _KERNELS[mark.op]
     kernel = getattr(importlib.import_module(f"{__package__}.{_FOLDERS[platform]}"), name)
     return partial(body, partial(kernel, interpret=interpret), **mark.attributes)
@@ -63,7 +65,7 @@ def lower_for_accelerator(module: mlir.Module, platform: str, interpret: bool = 
         for op, mark in marked_calls(module):
             if reason := lowering.obstacle(op, mark):
                 lowering.outcome.left[f"{mark.op}: {reason}"] += 1
-            elif mark.op in _MATMULS or mark.op in _KERNELS:  # XLA fuses the small ops well
+            elif mark.op in _PLAIN or mark.op in _KERNELS:  # XLA fuses the small ops well
                 lowering.replace(op, mark)
     write_parameters(module, tuple(lowering.parameters))
     return lowering.outcome
@@ -80,6 +82,8 @@ class _Lowering:
     def obstacle(self, op: Operation, mark: Mark) -> str | None:
         if mark.op is Op.RECURRENT:
             return "its tokens go one at a time through a loop, which is slow for long prompts"
+        if self._platform == "tpu" and mark.op.pool and op.results[1] not in self._private:
+            return "other ops use its pool"
         if mark.op not in _KERNELS:
             return None
         if self._platform == "cuda":
@@ -93,9 +97,7 @@ class _Lowering:
         if mark.op in _EXPERTS:
             return experts.obstacle([types[name] for name in ("gate", "up", "down")])
         if mark.op is Op.GATED_DELTA:
-            return delta.obstacle(types["pool"])
-        if op.results[1] not in self._private:
-            return "other ops use its pool"
+            return delta.obstacle(_tpu_pool(op, mark))
         return attention.obstacle(mlir.type_of(op.results[1]), types["block_tables"])
 
     def replace(self, op: Operation, mark: Mark) -> None:
@@ -105,8 +107,8 @@ class _Lowering:
                 ends = self._ends.get(op.result)
                 rows = mlir.type_of(op.result).shape[0]
                 operands.insert(0, mlir.constant([rows]) if ends is None else ends)
-            elif mark.op in _ATTENTION and self._platform == "tpu":
-                self._lay_out_for_tpu(operands[mark.op.pool or 0])
+            elif mark.op.pool and self._platform == "tpu":
+                self._lay_out_for_tpu(operands[mark.op.pool], _tpu_pool(op, mark), mark)
             elif mark.op in _MATMULS and op.result.type not in self._results:
                 self.outcome.flops_per_token += 2 * math.prod(operands[1].type.shape)
             run = kernel_for(mark, self._platform, self._interpret)
@@ -115,16 +117,28 @@ class _Lowering:
         self.outcome.changes[f"{mark.op} kernels"] += 1
         self.outcome.kernels.add(mark.op)
 
-    def _lay_out_for_tpu(self, pool: Value) -> None:
-        from hloserve.kernels.accelerator.tpu.attention import HEAD_AXIS, pool_type
+    def _lay_out_for_tpu(self, pool: Value, type: TensorType, mark: Mark) -> None:
+        from hloserve.kernels.accelerator.tpu.attention import HEAD_AXIS
 
         if mlir.producer(pool) is not None:  # an earlier layer shares it
             return
-        pool.set_type(mlir.to_ir(pool_type(mlir.type_of(pool))))
+        pool.set_type(mlir.to_ir(type))
         index = ir.BlockArgument(pool).arg_number
-        if self.parameters[index].shard_axis is not None:
+        if self.parameters[index].shard_axis is not None and not mark.op.has_state:
             self.parameters[index] = replace(self.parameters[index], shard_axis=HEAD_AXIS)
         self.outcome.changes["KV buffers laid out for the TPU"] += 1
+
+
+def _tpu_pool(op: Operation, mark: Mark) -> TensorType:
+    """With long rows, since XLA stores others in an order that a kernel would need copied."""
+    from hloserve.kernels.accelerator.tpu import attention, delta
+
+    contract = mlir.type_of(op.results[1])
+    if mark.op is Op.CAUSAL_CONVOLUTION:
+        return replace(contract, dims=(contract.shape[0], math.prod(contract.shape[1:])))
+    if mark.op is Op.GATED_DELTA:
+        return delta.pool_type(contract, key_heads=op.operands[1].type.shape[1])
+    return attention.pool_type(contract)
 
 
 def _token_ends(module: mlir.Module) -> dict[Value, Value]:

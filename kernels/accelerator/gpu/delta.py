@@ -1,5 +1,6 @@
 """The gated delta rule. A warp keeps some columns of one head's state in its registers."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,16 +9,16 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from hloserve.kernels.accelerator.delta import step
+from hloserve.kernels.accelerator.delta import Step
 from hloserve.kernels.accelerator.gpu.launch import launch
 
 COLUMNS = 16  # 64 registers a thread for keys of 128
 
 
-def walk(*operands: Array, interpret: bool = False) -> tuple[Array, Array]:
+def walk(step: Step, *operands: Array, interpret: bool = False) -> tuple[Array, Array]:
     _, _, v, _, _, pool, _, reads, _ = operands
     return launch(
-        _gated_delta,
+        partial(_gated_delta, step),
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (v, pool)],
         (len(reads), v.shape[1], pl.cdiv(v.shape[2], COLUMNS)),
         interpret,
@@ -27,7 +28,7 @@ def walk(*operands: Array, interpret: bool = False) -> tuple[Array, Array]:
     )(*operands)
 
 
-def _gated_delta(*refs: Any) -> None:
+def _gated_delta(step: Step, *refs: Any) -> None:
     q_ref, k_ref, v_ref, decay_ref, rate_ref, _, starts_ref, reads_ref, writes_ref = refs[:-2]
     out_ref, pool_ref = refs[-2:]
     request, head, (_, heads, key_dim, value_dim) = *map(pl.program_id, (0, 1)), pool_ref.shape

@@ -25,6 +25,7 @@ from tests.kernels.accelerator.real_shapes import (
     PREFILL,
     compiler_for,
     write_program,
+    write_recurrent_program,
 )
 
 H100 = """
@@ -90,6 +91,10 @@ def test_a_decode_and_a_prefill_compile_and_copy_no_cache(tmp_path, name):
     path = write_program(tmp_path, name)
     check_step(path, DECODE)
     check_step(path, PREFILL)
+
+
+def test_a_plain_recurrence_compiles_and_copies_no_cache(tmp_path):
+    check_step(write_recurrent_program(tmp_path), PREFILL)
 
 
 def test_a_step_compiles_for_two_devices_with_all_of_xlas_defaults(llama):

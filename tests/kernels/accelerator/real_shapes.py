@@ -5,7 +5,9 @@ from types import SimpleNamespace
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.session_config import SessionConfig, StepShape
+from hloserve.models import ops
 from hloserve.models.architectures import build_model, read_config
+from hloserve.models.caches import State
 from hloserve.models.exporting.program import trace_program
 from hloserve.models.exporting.weight_tree import WeightTree
 from hloserve.runtime.execution.compiler import Compiler
@@ -73,6 +75,23 @@ def write_program(folder, name):
             config.max_model_len,
         )
     )
+    return path
+
+
+def write_recurrent_program(folder):
+    """No family has a plain recurrence, but a user's model may."""
+
+    def step(weights, batch, pools):
+        def token(state, x):
+            state = 0.9 * state + x[:, None] * x
+            return state, state.sum(axis=0)
+
+        x = ops.embedding(weights["table"], batch.input_ids)
+        x, pool = ops.recurrent(token, pools[0], x, batch)
+        return ops.select_rows(x, batch.logits_indices), [pool]
+
+    table, path = SimpleNamespace(dtype="BF16", shape=(512, 512)), folder / "program.mlirbc"
+    path.write_bytes(trace_program(step, {"table": table}, [State((512, 512))], 32, 4096))
     return path
 
 

@@ -10,9 +10,11 @@ from hloserve.hlo_tools.ops import Mark, Op
 from hloserve.hlo_tools.signature import TensorType
 from hloserve.kernels.accelerator.lower import kernel_for
 from hloserve.kernels.accelerator.tpu import attention as tpu_attention
+from hloserve.kernels.accelerator.tpu import delta as tpu_delta
 from hloserve.kernels.accelerator.tpu import experts as tpu_experts
 from hloserve.runtime.execution.pjrt import best_platform
 from tests.kernels import attention_cases, delta_cases
+from tests.kernels.cpu.test_delta import ConvolutionCase
 from tests.kernels.harness import reference_of
 
 TOLERANCES = {
@@ -99,6 +101,28 @@ def test_long_decodes_match_the_reference_whatever_lies_behind_the_window(platfo
 @pytest.mark.parametrize("shape", slow_but_last(1, delta_cases.SHAPES))
 def test_the_delta_rule_is_followed_in_any_batch(platform, shape):
     delta_cases.check_delta(shape, lambda _: compiled(delta_cases.MARK, platform), 1e-5)
+
+
+@pytest.mark.slow
+def test_a_rule_that_only_adds_matches_its_reference(platform):
+    case = delta_cases.Case(*delta_cases.SHAPES[1])
+    mark = Mark(Op.GATED_DELTA, attributes={"corrects": False})
+    expected = case.run(quick_jit(reference_of(mark)), seed=2)
+    if platform == "tpu":
+        case.pool = case.pool.reshape(tpu_delta.pool_type(TensorType.of(case.pool), 2).shape)
+        assert case.pool.shape[-1] == 128
+    actual = case.run(compiled(mark, platform), seed=1)
+    np.testing.assert_allclose(actual, expected, atol=1e-4, equal_nan=False)
+
+
+def test_a_convolution_matches_its_reference_in_any_batch():
+    case, mark = ConvolutionCase(4), Mark(Op.CAUSAL_CONVOLUTION, attributes={"silu": True})
+    kernel, reference = compiled(mark, "cuda"), quick_jit(reference_of(mark))
+    actual = case.run(kernel, seed=1)
+    np.testing.assert_allclose(actual, case.run(reference, seed=3), atol=1e-5, equal_nan=False)
+    np.testing.assert_array_equal(actual, case.run(kernel, seed=2))
+    twice = case.operands([(1, 0, 9, -1, {2: 4, 7: 4})], case.pool)
+    np.testing.assert_array_equal(kernel(*twice)[1], reference(*twice)[1])
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from hloserve.cli import inspect_command
+from hloserve.hlo_tools import in_place
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.passes.pipeline import Pass
 from hloserve.hlo_tools.program import load_program
@@ -26,7 +27,13 @@ from hloserve.runtime.execution.compiler import Compiler
 from hloserve.runtime.execution.session import Session
 from tests.checkpoints import write_checkpoint
 from tests.families import write_family
-from tests.kernels.accelerator.real_shapes import MODELS, PREFILL, compiler_for, write_program
+from tests.kernels.accelerator.real_shapes import (
+    MODELS,
+    PREFILL,
+    compiler_for,
+    write_program,
+    write_recurrent_program,
+)
 from tests.models.greedy import greedy
 
 
@@ -40,9 +47,7 @@ def experts_bundle(tmp_path_factory):
 def test_a_hybrid_with_experts_gives_the_cpus_answer_through_the_kernels(
     platform, monkeypatch, tmp_path
 ):
-    bundle = write_family(
-        tmp_path, "qwen3_next", linear_key_head_dim=8, linear_value_head_dim=128, num_experts=2
-    )
+    bundle = write_family(tmp_path, "qwen3_next", linear_key_head_dim=8, num_experts=2)
     options = SessionOptions(
         platform="cpu", max_num_batched_tokens=24, max_num_seqs=1, num_blocks=4, role="prefill"
     )
@@ -50,6 +55,7 @@ def test_a_hybrid_with_experts_gives_the_cpus_answer_through_the_kernels(
         _, expected = greedy(session, range(40, 90), 1)
     lower = partial(lower_for_accelerator, platform=platform, interpret=True)
     monkeypatch.setattr(pipeline, "_cpu_passes", lambda *_: [Pass(pipeline.KERNEL_PASS, lower)])
+    monkeypatch.setattr(in_place, "pool_copies", lambda *_: [])  # the interpreter makes some
     monkeypatch.setenv("HLOSERVE_CACHE_DIR", str(tmp_path / "cache"))
     with Session(bundle, options) as session:
         _, logprobs = greedy(session, range(40, 90), 1)
@@ -77,6 +83,13 @@ def test_a_fall_back_to_the_reference_is_reported(tmp_path, capsys):
     inspect_command.run(folder, SessionOptions(platform="tpu"), as_json=True, dump=None)
     (warning,) = json.loads(capsys.readouterr().out)["warnings"]
     assert "run as plain XLA: experts: TPU kernels cannot read f16" in warning
+
+
+def test_a_plain_recurrence_lowers_with_a_warning(tmp_path):
+    (warning,) = pipeline.judge(
+        compiler_for(write_recurrent_program(tmp_path), "tpu").rewrite()
+    ).warnings
+    assert "recurrent: its tokens go one at a time" in warning
 
 
 def stored_bytes(shape, dtype):
@@ -116,7 +129,7 @@ def test_tpu_kernels_of_real_models_fit_a_v5es_memories(tmp_path, monkeypatch, n
 
     monkeypatch.setattr(pl, "pallas_call", spy)
     rewritten = compiler_for(write_program(tmp_path, name), "tpu").rewrite(PREFILL)
-    assert all(why.startswith("recurrent") for why in rewritten.outcomes[pipeline.KERNEL_PASS].left)
+    assert not rewritten.outcomes[pipeline.KERNEL_PASS].left
     vmem, smem = np.max(calls, axis=0)
     assert 1 << 20 < vmem <= 16 << 20 and 0 < smem <= 512 << 10
 
