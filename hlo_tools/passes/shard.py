@@ -5,6 +5,7 @@ part look through that gather. The gathers that nobody needs then vanish, and th
 ops right. The KV pool is only ever seen in parts.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -26,13 +27,21 @@ from hloserve.hlo_tools.entry import (
 from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
 from hloserve.hlo_tools.ops import Form, Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
+from hloserve.hlo_tools.rows.lanes import kind_of, lanes_of
 from hloserve.hlo_tools.signature import TensorType
+
+# The plain ops of activations, gates and head layouts. Any other gets its operands gathered.
+_SPLITTING = """
+    add clamp concatenate convert divide exponential logistic maximum minimum multiply negate slice
+    square subtract tanh transpose
+""".split()  # noqa: SIM905
+_HEAD_NAMES = {Op.PAGED_ATTENTION: "KV heads", Op.GATED_DELTA: "linear-attention heads"}
 
 
 def shard(module: mlir.Module, count: int) -> Outcome:
     marks, sharder = dict(marked_calls(module)), _Sharder(module, count)
     head_counts = {
-        op.operands[index].type.shape[1]
+        (op.operands[index].type.shape[1], _HEAD_NAMES.get(mark.op, "heads"))
         for op, mark in marks.items()
         if mark.shard is Shard.HEAD
         for index, form in enumerate(mark.op.activations)
@@ -43,19 +52,20 @@ def shard(module: mlir.Module, count: int) -> Outcome:
             f"tensor_parallel_size is {count}, but the program has no attention marked to shard by "
             "head; build it from hloserve.models.ops, or leave the option out"
         )
-    for heads in sorted(head_counts):
+    for heads, name in sorted(head_counts):
         if heads % count:
-            sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
+            common = math.gcd(*(each for each, _ in head_counts))
+            sizes = ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
             raise HloserveError(
-                f"tensor_parallel_size is {count}, which does not divide the model's {heads} KV "
-                f"heads; choose one of {sizes}"
+                f"tensor_parallel_size is {count}, which does not divide the model's {heads} "
+                f"{name}; choose one of {sizes}"
             )
     for op, mark in [(op, marks.get(op)) for op in mlir.body(module)]:
         with ir.InsertionPoint(op):
             results = sharder.marked(op, mark) if mark else sharder.plain(op)
         if results:
             mlir.replace(op, results)
-            sharder.outcome.changes[f"{mark.op if mark else 'reshape'} ops split {count} ways"] += 1
+            sharder.outcome.changes[f"{mark.op if mark else 'plain'} ops split {count} ways"] += 1
     return sharder.finish()
 
 
@@ -70,11 +80,28 @@ class _Sharder:
         self._groups = ir.DenseElementsAttr.get(np.arange(count, dtype=np.int64)[None])
 
     def plain(self, op: Operation) -> list[Value]:
-        if op.name == "stablehlo.reshape" and (part := self._parts.get(op.operands[0])):
-            shape = mlir.type_of(op.result).shape
-            if len(shape) > 1 and shape[0] == part.type.shape[0] and shape[1] % self._count == 0:
-                return [self._gather(mlir.reshape(part, self._cut(op.result, 1).shape))]
-        return []
+        """Runs on parts, if an operand is one and the op treats each index of axis 1 by itself."""
+        parts = {i: self._parts[v] for i, v in enumerate(op.operands) if v in self._parts}
+        if not parts or len(op.results) != 1 or len(shape := mlir.type_of(op.result).dims) < 2:
+            return []
+        if op.name == "stablehlo.reshape":
+            if shape[0] != parts[0].type.shape[0] or op.result.type.shape[1] % self._count:
+                return []
+            return [self._gather(mlir.reshape(parts[0], self._cut(op.result, 1).shape))]
+        lanes = lanes_of(op) if kind_of(op) in _SPLITTING else None
+        axes = next((lane.operand_axes for lane in lanes or () if lane.result_axis == 1), {})
+        if set(axes.values()) != {1} or not parts.keys() <= axes.keys():
+            return []
+        operands = [self._part(v) if i in axes else v for i, v in enumerate(op.operands)]
+        copy, type = op.clone(), self._cut(op.result, 1)
+        for index, value in enumerate(operands):
+            copy.operands[index] = value
+        copy.result.set_type(mlir.to_ir(type))
+        if op.name == "stablehlo.slice":
+            first, _, *rest = op.attributes["limit_indices"]
+            limits = [first, type.shape[1], *rest]
+            copy.attributes["limit_indices"] = ir.DenseI64ArrayAttr.get(limits)
+        return [self._gather(copy.result)]
 
     def marked(self, op: Operation, mark: Mark) -> list[Value]:
         """The values that replace the call's results, or none if every device runs all of it."""
@@ -113,7 +140,7 @@ class _Sharder:
                 raise HloserveError("tensor_parallel_size needs pools that only attention uses")
             return True
         return all(
-            op.operands[index] in self._parts or mark.op is Op.HEAD_LINEAR
+            op.operands[index] in self._parts or mark.shard is not Shard.NONE
             if mark.op.operands[index].has_rows
             else self._divides(op.operands[index], axis)
             for index, axis in cuts.items()
