@@ -11,7 +11,7 @@ class Tiles(NamedTuple):
 
     run: Array
     first_row: Array
-    count: Array
+    num_rows: Array
 
 
 def cut_tiles(starts: Array, num_rows: int, size: int, aligned: bool = False) -> Tiles:

@@ -1,5 +1,7 @@
 """The CPU kernels' property tests, in Pallas's interpreter, or on the device if there is one."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,14 +55,12 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(tpu_experts, "LONGEST_SIDE", 128)
 
 
-def slow_but_last(count, cases):
-    return [
-        pytest.param(case, marks=[pytest.mark.slow] * (index < len(cases) - count), id=str(case))
-        for index, case in enumerate(cases)
-    ]
+def last(count, cases):
+    """Each takes seconds to compile, so only ALL_CASES=1 tries the plainer ones too."""
+    return cases if os.environ.get("ALL_CASES") else cases[-count:]
 
 
-@pytest.mark.parametrize("shape", slow_but_last(3, attention_cases.SHAPES))
+@pytest.mark.parametrize("shape", last(3, attention_cases.SHAPES), ids=str)
 def test_attention_matches_its_reference_in_any_batch_and_never_overflows(platform, shape):
     case = attention_cases.Case.make(*shape)
     kernel = attention_kernel(case, platform)
@@ -74,7 +74,9 @@ def test_attention_matches_its_reference_in_any_batch_and_never_overflows(platfo
         attention_cases.check_saturation(case, kernel)
 
 
-@pytest.mark.parametrize("shape", slow_but_last(1, [(40, 272, None), (2, 16, 2100)]))
+@pytest.mark.parametrize(
+    "shape", [pytest.param((40, 272, None), marks=pytest.mark.slow), (2, 16, 2100)], ids=str
+)
 def test_long_decodes_match_the_reference_whatever_lies_behind_the_window(platform, shape):
     """With no window, it is a latent of more heads than one block takes."""
     heads, size, window = shape
@@ -98,7 +100,7 @@ def test_long_decodes_match_the_reference_whatever_lies_behind_the_window(platfo
     np.testing.assert_allclose(actual, expected, atol=TOLERANCES[platform], equal_nan=False)
 
 
-@pytest.mark.parametrize("shape", slow_but_last(1, delta_cases.SHAPES))
+@pytest.mark.parametrize("shape", last(1, delta_cases.SHAPES), ids=str)
 def test_the_delta_rule_is_followed_in_any_batch(platform, shape):
     delta_cases.check_delta(shape, lambda _: compiled(delta_cases.MARK, platform), 1e-5)
 

@@ -105,10 +105,10 @@ def compare_all(folder, families):
 
 @pytest.mark.slow
 def test_each_kind_of_layer_splits_and_gathers_little(tmp_path):
-    """ALL_FAMILIES=1 tries every family."""
+    """ALL_CASES=1 tries every family."""
     # The logits are one. The others are the inputs of convolutions, and Gemma's for each layer.
     gathers = {"gemma4": 2, "gpt_oss": 1, "deepseek_v3": 1, "qwen3_next": 2}
-    families = list(FAMILIES if os.environ.get("ALL_FAMILIES") else gathers)
+    families = list(FAMILIES if os.environ.get("ALL_CASES") else gathers)
     found = on_devices(2, "compare_all", str(tmp_path), families)
     assert {family: error for family, (error, _) in found.items() if not error < 2e-3} == {}
     assert {family: found[family][1] for family in gathers} == gathers
