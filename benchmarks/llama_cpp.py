@@ -34,6 +34,7 @@ class Work:
     streams: int = 1
     chat_temperature: float | None = None  # for real prompts, with drafts as by default
     peer_drafts: bool = False
+    same_file: bool = False  # hloserve reads the GGUF file too
 
     @property
     def new_tokens(self) -> int:
@@ -68,6 +69,12 @@ WORKS = {
     "moe_streams": Work("Decode, 16 streams", "qwen3-moe-slice", Q4_K_M, **STREAMS),
     "moe_prefill": Work("Prefill", "qwen3-moe-slice", Q4_K_M, **PREFILL),
 }
+GGUF_TYPES = "q2_k q3_k_m iq4_xs iq4_nl q4_0 q4_1 q4_k_m q5_0 q5_1 q5_k_m q6_k q8_0".split()  # noqa: SIM905
+GGUF_MODELS = {"gguf": ("smol-1.7b", "q4_k_m"), "gguf_moe": ("qwen3-moe-slice", "q4_k_m")}
+GGUF_MODELS |= {f"gguf_{type}": ("qwen3-0.6b", type) for type in GGUF_TYPES}
+for name, (model, type) in GGUF_MODELS.items():
+    WORKS[name] = Work("Decode", model, (None, type), same_file=True)
+    WORKS[f"{name}_prefill"] = Work("Prefill", model, (None, type), **PREFILL, same_file=True)
 
 
 def run(*command: object) -> subprocess.CompletedProcess[str]:
@@ -83,6 +90,7 @@ def hloserve(work: Work, peers: Path, threads: int) -> float:
     flags = {"model": peers / work.model, "prompt_tokens": work.prompt_tokens, "threads": threads}
     flags |= {"max_tokens": work.new_tokens, "concurrency": work.streams, "top_p": 0.95}
     flags |= {"temperature": 1, "quantization": work.types[0]}
+    flags |= {"model": work.gguf(peers)} if work.same_file else {}
     if work.chat_temperature is not None:
         flags |= {"prompt_tokens": None, "input": CHAT_PROMPTS, "max_tokens": CHAT_TOKENS}
         flags |= {"temperature": work.chat_temperature, "speculative": "auto"}
@@ -145,7 +153,7 @@ def compare(work: Work, args: argparse.Namespace) -> str:
     ours, *peers = zip(*rounds, strict=True)
     cells = [
         work.model,
-        work.types[0] or "exact",
+        "the same file" if work.same_file else work.types[0] or "exact",
         work.title,
         work.types[1].upper(),
         f"{statistics.median(ours):.1f}",

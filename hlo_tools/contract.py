@@ -9,7 +9,7 @@ PROGRAM_FILES = ("program.mlirbc", "program.mlir", "program.hlo", "program.hlo.p
 
 NAME_ATTRIBUTE = "hloserve.name"  # a string on an entry parameter; wins over its location
 # Fields of `Signature` that a module states, each as the attribute `hloserve.NAME`.
-MODULE_FACTS = ("max_model_len", "default_model_len", "window")
+MODULE_FACTS = ("max_model_len", "default_model_len", "window", "stored_bits")
 OP_ATTRIBUTE = "hloserve.op"  # `Mark.to_json()`, on a function that also has `no_inline`
 
 BLOCK_SIZE_MULTIPLE = 16  # attention kernels load this many positions at once

@@ -9,6 +9,7 @@ from typing import Any
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import reference, reference_attention, reference_state
 from hloserve.hlo_tools.contract import Shard
+from hloserve.hlo_tools.formats import Format, Quantized, format_named
 from hloserve.hlo_tools.signature import DTYPES, FLOATS
 
 
@@ -194,14 +195,25 @@ class Mark:
     op: Op
     shard: Shard = Shard.NONE
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    formats: Mapping[str, str] = field(default_factory=dict)  # of quantised operands, by their name
+
+    def format_of(self, index: int) -> Format | None:
+        name = self.formats and self.formats.get(self.op.operands[index].name.rstrip("?"))
+        return format_named(name) if name else None
 
     def run(self, *operands: Any) -> Any:
-        return self.op.body(*operands, **self.attributes)
+        formats = map(self.format_of, range(len(operands)))
+        values = (Quantized(x, f) if f else x for x, f in zip(operands, formats, strict=True))
+        return self.op.body(*values, **self.attributes)
 
     def to_json(self) -> str:
-        return json.dumps({"op": self.op, "shard": self.shard, **self.attributes}, sort_keys=True)
+        fields = {"op": self.op, "shard": self.shard, **self.attributes}
+        return json.dumps(
+            fields | ({"formats": self.formats} if self.formats else {}), sort_keys=True
+        )
 
     @classmethod
     def from_json(cls, text: str) -> "Mark":
         fields = json.loads(text)
-        return cls(Op.named(fields.pop("op")), Shard(fields.pop("shard")), fields)
+        formats = dict(fields.pop("formats", {}))
+        return cls(Op.named(fields.pop("op")), Shard(fields.pop("shard")), fields, formats)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from hloserve.hlo_tools.formats import Quantized
+
 CLAMP = 7.0
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -21,7 +23,9 @@ def _f32(x: Array) -> Array:
     return x.astype(jnp.float32)
 
 
-def embedding(table: Array, ids: Array) -> Array:
+def embedding(table: Array | Quantized, ids: Array) -> Array:
+    if isinstance(table, Quantized):
+        return table.format.widen(jnp.take(table.rows, ids, axis=0, mode="clip"))
     return _f32(jnp.take(table, ids, axis=0, mode="clip"))
 
 

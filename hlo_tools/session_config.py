@@ -81,6 +81,11 @@ class SessionConfig:
             listed = "".join(f"\n  - {violation}" for violation in violations)
             raise HloserveError(f"{program.path} cannot be served:{listed}")
         assert found.logits_output is not None
+        if options.quantization and (bits := program.signature.stored_bits):
+            raise HloserveError(
+                f"quantization is {options.quantization}, but the weights are already quantised, "
+                f"to {bits} bits, and are served as they are; leave it out"
+            )
 
         block_size, slices, fixed = _block_layout(found, options)
         defaults = CPU_STEP if options.platform in (None, "cpu") else ACCELERATOR_STEP
@@ -159,7 +164,10 @@ def _no_room(
     if options.platform in (None, "cpu"):
         sizes = {name: weight_bytes(weights, name) for name in _QUANTIZED_BYTES}
         ways = [
-            f"--quantization={name} ({describe_bytes(n)})" for name, n in sizes.items() if n < size
+            f"--quantization={name} ({describe_bytes(n)})"
+            for name, n in sizes.items()
+            if n < size
+            and all(p.type.dtype != "ui8" for p in weights)  # which are quantised already
         ]
     else:
         ways = ["more devices with --tensor_parallel_size", "--platform=cpu with --quantization"]

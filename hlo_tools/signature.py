@@ -63,6 +63,7 @@ class Signature:
     max_model_len: int | None = None
     default_model_len: int | None = None  # with a longer context, it computes another function
     window: int | None = None  # the most positions that are read from a windowed buffer
+    stored_bits: int | None = None  # of most codes, if weights are stored quantised
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Signature":

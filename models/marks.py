@@ -7,15 +7,24 @@ from typing import Any
 import jax
 
 from hloserve.hlo_tools.contract import Shard
+from hloserve.hlo_tools.formats import Quantized
 from hloserve.hlo_tools.ops import Mark, Op
 
 _PREFIX = "hloserve_op_"
 
 
-def call_marked(op: Op, *operands: jax.Array, shard: Shard = Shard.NONE, **attributes: Any) -> Any:
+def call_marked(
+    op: Op, *operands: jax.Array | Quantized, shard: Shard = Shard.NONE, **attributes: Any
+) -> Any:
     """Runs the op's reference, as a function of the program."""
     op.check([(str(operand.dtype), operand.shape) for operand in operands])
-    return _jit(Mark(op, shard, attributes).to_json())(*operands)
+    formats = {
+        form.name.rstrip("?"): operand.format.name
+        for form, operand in zip(op.operands, operands, strict=False)
+        if isinstance(operand, Quantized)
+    }
+    arrays = (each.rows if isinstance(each, Quantized) else each for each in operands)
+    return _jit(Mark(op, shard, attributes, formats).to_json())(*arrays)
 
 
 def mark_of(symbol: str) -> Mark | None:

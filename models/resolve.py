@@ -10,7 +10,7 @@ from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import PROGRAM_FILES, WEIGHTS_FILE
 from hloserve.hlo_tools.manifest import Manifest
 from hloserve.models.checkpoints.layout import TEXT_FILES, checked_block_size, is_bundle
-from hloserve.models.checkpoints.locate import downloaded_snapshot, local_folder
+from hloserve.models.checkpoints.locate import downloaded_source, gguf_parts, local_source
 
 KIND = "bundles"
 EXPORTER_LAYERS = ("common", "hlo_tools", "models")  # this layer, and all that it may import
@@ -19,11 +19,11 @@ logger = logging.getLogger(__name__)
 
 
 def resolve_bundle(model: str, block_size: int | None = None) -> Path:
-    """Returns the bundle for a hub id, checkpoint folder or bundle. A hit needs no JAX.
+    """Returns the bundle for a hub id, checkpoint folder, GGUF file or bundle. A hit needs no JAX.
 
     One in the cache stays there as long as `Holder.current()` lasts.
     """
-    folder = local_folder(model)
+    folder = local_source(model)
     if folder and is_bundle(folder):
         manifest = Manifest.read(folder)
         for name in manifest.files.keys() - {*PROGRAM_FILES, WEIGHTS_FILE}:
@@ -54,7 +54,7 @@ def _unchanged(bundle: Path) -> Path:
 def _cached_bundle(model: str, folder: Path | None, block_size: int) -> Path:
     cache = ArtifactCache()
     if folder is None:
-        snapshot = downloaded_snapshot(model)
+        snapshot = downloaded_source(model)
         if snapshot and (found := cache.find(KIND, _export_key(snapshot, block_size))):
             return found
         from hloserve.models.checkpoints.hub import download_checkpoint
@@ -85,8 +85,8 @@ def _export_key(folder: Path, block_size: int) -> str:
         paths = {
             path for pattern in (*TEXT_FILES, "*.safetensors") for path in folder.glob(pattern)
         }
-        for path in sorted(filter(Path.exists, paths)):
-            name, stat = str(path.relative_to(folder)), path.stat()
+        for path in gguf_parts(folder) if folder.is_file() else sorted(filter(Path.exists, paths)):
+            name, stat = str(path), path.stat()
             # A tool can put back a file's modification time, but not its change time.
             stamp = (name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             digest.update(repr(stamp).encode())

@@ -23,6 +23,7 @@ from hloserve.hlo_tools.entry import (
     private_pools,
     write_parameters,
 )
+from hloserve.hlo_tools.formats import Format
 from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
 from hloserve.hlo_tools.ops import Form, Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
@@ -115,7 +116,7 @@ class _Sharder:
         return all(
             op.operands[index] in self._parts or mark.op is Op.HEAD_LINEAR
             if mark.op.operands[index].has_rows
-            else self._divides(op.operands[index], axis)
+            else self._divides(op.operands[index], axis, mark.format_of(index))
             for index, axis in cuts.items()
         )
 
@@ -130,9 +131,10 @@ class _Sharder:
         mlir.inline(self._module)
         return self.outcome
 
-    def _divides(self, weight: Value, axis: int) -> bool:
+    def _divides(self, weight: Value, axis: int, format: Format | None) -> bool:
         parameter = self._parameters.get(weight)
-        if parameter and parameter.type.shape[axis] % self._count == 0:
+        unit = format.block_bytes if format and axis == len(weight.type.shape) - 1 else 1
+        if parameter and parameter.type.shape[axis] % (self._count * unit) == 0:
             return True
         self.outcome.left[f"weights that are computed, or do not divide by {self._count}"] += 1
         return False
@@ -168,12 +170,13 @@ class _Sharder:
         return list(self._functions.call("shard", run, operands).results)
 
     def _call(self, mark: Mark, operands: Sequence[Value]) -> list[Value]:
-        body = partial(mark.op.body, **mark.attributes)
         attributes = {
             OP_ATTRIBUTE: mlir.to_attribute(mark.to_json()),
             "no_inline": ir.UnitAttr.get(),
         }
-        return list(self._functions.call(f"hloserve.{mark.op}", body, operands, attributes).results)
+        return list(
+            self._functions.call(f"hloserve.{mark.op}", mark.run, operands, attributes).results
+        )
 
     def _gather(self, part: Value) -> Value:
         type = mlir.type_of(part)

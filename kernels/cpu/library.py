@@ -29,6 +29,15 @@ class Codec(enum.IntEnum):
     LOSSLESS = 4
     INT8 = 5
     INT4 = 6
+    BITS2 = 7
+    BITS3 = 8
+    BITS4 = 9
+    BITS5 = 10
+    BITS6 = 11
+    BITS8 = 12
+    SMALL_LEVELS = 13
+    LEVELS = 14
+    FLOAT8 = 15
 
 
 class KernelTime(NamedTuple):

@@ -1,6 +1,6 @@
 """Llama 2 and 3, and models of their shape such as SmolLM2."""
 
-from hloserve.models.layers.architecture import Architecture
+from hloserve.models.layers.architecture import Architecture, Gguf, unpaired_heads
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.config import DecoderConfig
 from hloserve.models.layers.decoder import Decoder, Layer
@@ -23,4 +23,5 @@ def build(config: LlamaConfig) -> Decoder:
     return Decoder(config, [layer() for _ in range(config.num_hidden_layers)])
 
 
-ARCHITECTURE = Architecture({"llama": "LlamaForCausalLM"}, LlamaConfig, build)
+GGUF = Gguf("llama", "llama", rules=unpaired_heads)
+ARCHITECTURE = Architecture({"llama": "LlamaForCausalLM"}, LlamaConfig, build, gguf=[GGUF])

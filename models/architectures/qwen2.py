@@ -1,6 +1,6 @@
 """Qwen2 and Qwen2.5: biases on q, k and v."""
 
-from hloserve.models.layers.architecture import Architecture
+from hloserve.models.layers.architecture import Architecture, Gguf
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP
@@ -20,4 +20,5 @@ def build(config: Qwen2Config) -> Decoder:
     return Decoder(config, [layer(index) for index in range(config.num_hidden_layers)])
 
 
-ARCHITECTURE = Architecture({"qwen2": "Qwen2ForCausalLM"}, Qwen2Config, build)
+GGUF = Gguf("qwen2", "qwen2")
+ARCHITECTURE = Architecture({"qwen2": "Qwen2ForCausalLM"}, Qwen2Config, build, gguf=[GGUF])

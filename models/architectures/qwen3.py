@@ -1,6 +1,6 @@
 """Qwen3: a norm on each query and key head."""
 
-from hloserve.models.layers.architecture import Architecture
+from hloserve.models.layers.architecture import Architecture, Gguf
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP
@@ -25,4 +25,5 @@ def build(config: Qwen3Config) -> Decoder:
     return Decoder(config, [layer(index) for index in range(config.num_hidden_layers)])
 
 
-ARCHITECTURE = Architecture({"qwen3": "Qwen3ForCausalLM"}, Qwen3Config, build)
+GGUF = Gguf("qwen3", "qwen3")
+ARCHITECTURE = Architecture({"qwen3": "Qwen3ForCausalLM"}, Qwen3Config, build, gguf=[GGUF])

@@ -1,12 +1,15 @@
 """Qwen3-MoE: Qwen3's attention, with experts in some or all layers."""
 
+from typing import Any
+
 from pydantic import AliasChoices, Field
 
-from hloserve.models.layers.architecture import Architecture
+from hloserve.models.layers.architecture import Architecture, Gguf
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP, Experts, MixtureOfExperts
 from hloserve.models.layers.fields import Size
+from hloserve.models.layers.gguf_keys import Metadata
 from hloserve.models.layers.windows import SwitchedWindowConfig
 
 
@@ -50,4 +53,18 @@ def build(config: Qwen3MoeConfig) -> Decoder:
     return Decoder(config, [layer(index) for index in range(config.num_hidden_layers)])
 
 
-ARCHITECTURE = Architecture({"qwen3_moe": "Qwen3MoeForCausalLM"}, Qwen3MoeConfig, build)
+def gguf_fields(file: Metadata) -> dict[str, Any]:
+    file.get("expert_shared_feed_forward_length")  # some files have it, with no such expert
+    return {
+        "num_experts": file["expert_count"],
+        "num_experts_per_tok": file["expert_used_count"],
+        "moe_intermediate_size": file["expert_feed_forward_length"],
+        "norm_topk_prob": True,
+        "mlp_only_layers": [i for i in file.layers if f"blk.{i}.ffn_up.weight" in file.shapes],
+    }
+
+
+GGUF = Gguf("qwen3moe", "qwen3_moe", gguf_fields)
+ARCHITECTURE = Architecture(
+    {"qwen3_moe": "Qwen3MoeForCausalLM"}, Qwen3MoeConfig, build, gguf=[GGUF]
+)

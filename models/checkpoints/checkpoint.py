@@ -1,20 +1,24 @@
-"""Finds each weight of the decoder in a checkpoint's safetensors files."""
+"""Finds each weight of the decoder among a checkpoint's tensors."""
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hloserve.common.errors import HloserveError
 from hloserve.common.text_files import read_json
-from hloserve.models.checkpoints.layout import INDEX_FILE, SINGLE_FILE
+from hloserve.models.checkpoints.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE
 from hloserve.models.checkpoints.tensors import (
     FLOAT_DTYPES,
+    ComputedTensor,
     FileTensor,
-    RearrangedTensor,
     Span,
-    StoredTensor,
     read_tensors,
+    rearranged,
+    stacked,
+    weight_shape,
+    widened,
 )
 from hloserve.models.layers.architecture import Rules
 
@@ -63,22 +67,48 @@ def no_weights_error(model: str, file_names: list[str]) -> HloserveError:
     return HloserveError(f"{model} has no {SINGLE_FILE} or {INDEX_FILE}; download the weights")
 
 
-class Checkpoint:
-    """A folder's tensors of the text model, named and shaped as our layers have them."""
+def folder_tensors(folder: Path) -> dict[str, FileTensor]:
+    tensors: dict[str, FileTensor] = {}
+    for path in _weight_files(folder):
+        for name, tensor in read_tensors(path).items():
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise HloserveError(f"{folder} holds {name} twice; download its shards again")
+    return tensors
 
-    def __init__(self, folder: Path, rules: Rules) -> None:
-        self._folder, self.has_images = folder, False
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).exists():
+        return [folder / SINGLE_FILE]
+    if not (folder / INDEX_FILE).exists():
+        raise no_weights_error(str(folder), sorted(path.name for path in folder.iterdir()))
+    names = shard_names(folder / INDEX_FILE)
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise HloserveError(
+            f"{folder} lacks {len(missing)} of its {len(names)} shards, starting with "
+            f"{missing[0]}; finish the download"
+        )
+    return [folder / name for name in names]
+
+
+class Checkpoint:
+    """The tensors of the text model, named and shaped as our layers have them."""
+
+    def __init__(
+        self,
+        source: Path,
+        tensors: Iterable[tuple[str, FileTensor]],
+        rules: Sequence[Rules],
+        settings: str = CONFIG_FILE,  # where the shapes come from
+    ) -> None:
+        self._source, self._settings, self.has_images = source, settings, False
         self._tensors: dict[str, FileTensor] = {}
-        for path in self._weight_files():
-            for stored, whole in read_tensors(path).items():
-                if _OTHER_SENSES.match(short := _PREFIX.sub("", stored)):
-                    self.has_images = True
-                    continue
-                for name, tensor in self._apply(rules, short, whole).items():
-                    if self._tensors.setdefault(name, tensor) is not tensor:
-                        raise HloserveError(
-                            f"{folder} holds {stored} twice; download its shards again"
-                        )
+        for stored, whole in tensors:
+            if _OTHER_SENSES.match(short := _PREFIX.sub("", stored)):
+                self.has_images = True
+                continue
+            for name, tensor in self._apply(rules, short, whole).items():
+                if self._tensors.setdefault(name, tensor) is not tensor:
+                    raise HloserveError(f"{source} holds {stored} twice; download it again")
 
     def tie_head(self) -> bool:
         """Drops the saved head, unless it differs from the embedding: transformers then uses it."""
@@ -86,7 +116,7 @@ class Checkpoint:
             return True
         head = self._tensors[HEAD]
         table = self._tensors.setdefault(EMBEDDING, head)
-        is_same = (table.dtype, table.shape) == (head.dtype, head.shape) and all(
+        is_same = _type(table) == _type(head) and all(
             left == right for left, right in zip(table.pieces(), head.pieces(), strict=True)
         )
         if is_same:
@@ -104,63 +134,56 @@ class Checkpoint:
         }
         if names := sorted(name for name in unused if not _HARMLESS.search(name)):
             raise HloserveError(
-                f"{self._folder} has {len(names)} tensors that its config.json has no place for, "
-                f"such as {names[0]}, so the answers would be wrong; check that both come from "
-                "the same model, or remove those tensors"
+                f"{self._source} has {len(names)} tensors that its {self._settings} has no place "
+                f"for, such as {names[0]}, so the answers would be wrong; check that both come "
+                "from the same model, or remove those tensors"
             )
         return taken
 
-    def _apply(self, rules: Rules, stored: str, whole: FileTensor) -> dict[str, FileTensor]:
+    def _apply(
+        self, rules: Sequence[Rules], stored: str, whole: FileTensor
+    ) -> dict[str, FileTensor]:
         tensors = {stored: whole}
-        for pattern, rule in rules.items():
+        for pattern, rule in (pair for each in rules for pair in each.items()):
             for name in [name for name in tensors if re.search(pattern, name)]:
                 tensor = tensors.pop(name)
                 if isinstance(rule, str):
                     tensors[re.sub(pattern, rule, name)] = tensor
                     continue
+                if callable(rule):
+                    tensors[name] = widened(tensor, rule)
+                    continue
                 for part, view in (rule or {}).items():
                     try:
-                        tensors[re.sub(pattern, part, name)] = RearrangedTensor.of(tensor, view)
+                        tensors[re.sub(pattern, part, name)] = rearranged(tensor, view)
                     except (ValueError, IndexError):
-                        raise HloserveError(
-                            f"{stored} in {self._folder} has shape {list(whole.shape)}, which does "
-                            "not fit its config.json; check that both come from the same model"
+                        raise self._misfit(
+                            stored, whole, f"which does not fit its {self._settings}"
                         ) from None
         return tensors
 
-    def _weight_files(self) -> list[Path]:
-        folder = self._folder
-        if (folder / SINGLE_FILE).exists():
-            return [folder / SINGLE_FILE]
-        if not (folder / INDEX_FILE).exists():
-            raise no_weights_error(str(folder), sorted(path.name for path in folder.iterdir()))
-        names = shard_names(folder / INDEX_FILE)
-        if missing := [name for name in names if not (folder / name).is_file()]:
-            raise HloserveError(
-                f"{folder} lacks {len(missing)} of its {len(names)} shards, starting with "
-                f"{missing[0]}; finish the download"
-            )
-        return [folder / name for name in names]
+    def _misfit(self, name: str, tensor: FileTensor, why: str) -> HloserveError:
+        return HloserveError(
+            f"{name} in {self._source} has shape {list(weight_shape(tensor))}, {why}; check that "
+            "both come from the same model"
+        )
 
     def _single(self, name: str, shape: tuple[int, ...], unused: set[str]) -> FileTensor:
         if name not in self._tensors:
             raise HloserveError(
-                f"{self._folder} has no tensor {name}, which its config.json calls for; check "
-                "that both come from the same model"
+                f"{self._source} has no tensor {name}, which its {self._settings} calls for; "
+                "check that both come from the same model"
             )
         tensor = self._tensors[name]
-        if tensor.dtype not in FLOAT_DTYPES:
+        if tensor.dtype not in FLOAT_DTYPES and not tensor.format:
             raise HloserveError(
-                f"{name} in {self._folder} is {tensor.dtype}, so it may be already quantised; use "
+                f"{name} in {self._source} is {tensor.dtype}, so it may be already quantised; use "
                 "a bf16, f16 or f32 checkpoint, with --quantization to make it small"
             )
-        if tensor.shape != shape:
-            raise HloserveError(
-                f"{name} in {self._folder} has shape {list(tensor.shape)}, but its config.json "
-                f"calls for {list(shape)}; check that both come from the same model"
-            )
+        if weight_shape(tensor) != shape:
+            raise self._misfit(name, tensor, f"but its {self._settings} calls for {list(shape)}")
         unused.discard(name)
-        return tensor
+        return widened(tensor) if tensor.format and len(shape) == 1 else tensor
 
     def _stacked(self, name: str, shape: tuple[int, ...], unused: set[str]) -> FileTensor:
         """Joins the experts' matrices, which are saved one by one or with gate and up fused."""
@@ -170,14 +193,21 @@ class Checkpoint:
             return self._single(name, shape, unused)
         if f"{prefix}.gate_up_proj" in self._tensors and projection != "down_proj":
             fused = self._single(f"{prefix}.gate_up_proj", (count, 2 * rows, columns), unused)
+            if isinstance(fused, ComputedTensor):
+                start = rows * (projection == "up_proj")
+                return rearranged(fused, lambda a: a[:, start : start + rows])
             whole, size = fused.spans[0], fused.size_bytes // (2 * count)
             halves = range(projection == "up_proj", 2 * count, 2)
             spans = tuple(Span(whole.path, whole.start + half * size, size) for half in halves)
-            return StoredTensor(fused.dtype, shape, spans)
+            return replace(fused, shape=(count, rows, fused.shape[-1]), spans=spans)
         parts = [
             self._single(f"{prefix}.{expert}.{projection}.weight", (rows, columns), unused)
             for expert in range(count)
         ]
-        if len({part.dtype for part in parts}) > 1:
-            raise HloserveError(f"{prefix} in {self._folder} mixes dtypes; save it in one dtype")
-        return StoredTensor(parts[0].dtype, shape, tuple(part.spans[0] for part in parts))
+        if len(set(map(_type, parts))) > 1:
+            raise HloserveError(f"{prefix} in {self._source} mixes dtypes; save it in one dtype")
+        return stacked(parts)
+
+
+def _type(tensor: FileTensor) -> object:
+    return tensor.dtype, tensor.shape, tensor.format

@@ -11,6 +11,7 @@ from hloserve.common.errors import HloserveError
 from hloserve.models.architectures import read_config
 from hloserve.models.checkpoints.checkpoint import no_weights_error, shard_names
 from hloserve.models.checkpoints.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, TEXT_FILES
+from hloserve.models.checkpoints.locate import downloaded_source, gguf_choices, hub_gguf, part_names
 
 
 def download_text_files(repo_id: str) -> Path:
@@ -18,12 +19,14 @@ def download_text_files(repo_id: str) -> Path:
 
 
 def download_checkpoint(repo_id: str) -> Path:
-    """Returns the snapshot's folder. With no network, one downloaded earlier serves."""
+    """Returns the snapshot's folder, or its GGUF file. With no network, an earlier one serves."""
+    if gguf := hub_gguf(repo_id):
+        return downloaded_source(repo_id) or _download_gguf(*gguf)
     folder = download_text_files(repo_id)
     if not (folder / CONFIG_FILE).exists():
         raise HloserveError(
-            f"{repo_id} has no {CONFIG_FILE}; if it is GGUF or an adapter, use the safetensors "
-            "checkpoint that it was made from"
+            f"{repo_id} has no {CONFIG_FILE}; if it is GGUF, add a type, as in {repo_id}:Q4_K_M, "
+            "and if it is an adapter, merge it into its base model"
         )
     read_config(folder / CONFIG_FILE)  # refuse now, rather than after gigabytes
     is_sharded = (folder / INDEX_FILE).exists()
@@ -33,6 +36,17 @@ def download_checkpoint(repo_id: str) -> Path:
             names = HfApi().list_repo_files(repo_id)
         raise no_weights_error(repo_id, names)
     return folder
+
+
+def _download_gguf(repo_id: str, type: str) -> Path:
+    with _explained(repo_id):
+        names = HfApi().list_repo_files(repo_id)
+    if len(choices := gguf_choices(names, type)) != 1:
+        raise HloserveError(
+            f"{repo_id} has {len(choices)} GGUF files of type {type}; after the colon, give the "
+            f"end of one file's name: {', '.join(choices or gguf_choices(names)) or 'it has none'}"
+        )
+    return _download(repo_id, part_names(choices[0])) / choices[0]
 
 
 def _download(repo_id: str, names: Sequence[str]) -> Path:

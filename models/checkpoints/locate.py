@@ -1,13 +1,56 @@
-"""Tells folders from hub ids, with no network and no heavy import."""
+"""Tells folders and GGUF files from hub ids, with no network and no heavy import."""
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from hloserve.common.errors import HloserveError
 from hloserve.models.checkpoints.layout import CONFIG_FILE
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_HUB_GGUF = re.compile(rf"(?P<repo>{_HUB_ID.pattern}):(?P<type>[\w.-]{{1,96}})", re.ASCII)
+_PART = re.compile(r"-\d{5}-of-(?!00000)(\d{5})(?=\.gguf$)", re.IGNORECASE)
+
+
+def local_source(model: str | Path) -> Path | None:
+    """Like `local_folder`, but also takes a GGUF file, or `OWNER/REPO:TYPE` as a hub id."""
+    path = os.path.expanduser(model)  # noqa: PTH111
+    if path.lower().endswith(".gguf") and not os.path.isdir(path):  # noqa: PTH112
+        if not os.path.isfile(path):  # noqa: PTH113
+            raise HloserveError(
+                f"the model {str(model)!r} is not a file that exists; check the path"
+            )
+        return Path(path).parent.resolve() / Path(path).name  # a link keeps its part's number
+    return None if hub_gguf(model) and not os.path.exists(path) else local_folder(model)  # noqa: PTH110
+
+
+def hub_gguf(model: str | Path) -> tuple[str, str] | None:
+    """The repository and the type, if `model` has both."""
+    match = isinstance(model, str) and _HUB_GGUF.fullmatch(model)
+    return (match["repo"], match["type"]) if match else None
+
+
+def part_names(name: str) -> list[str]:
+    """The names of all parts of a GGUF file, from that of any."""
+    count = match[1] if (match := _PART.search(name)) else "1"
+    return [_PART.sub(f"-{i + 1:05}-of-{count}", name) for i in range(int(count))]
+
+
+def gguf_parts(path: Path) -> list[Path]:
+    parts = [path.with_name(name) for name in part_names(path.name)]
+    if missing := next((part for part in parts if not part.is_file()), None):
+        raise HloserveError(f"{missing} is missing, of {len(parts)} parts; finish the download")
+    return parts
+
+
+def gguf_choices(names: Iterable[str], type: str = "") -> list[str]:
+    """One file of each model of that type among `names`."""
+    ending = re.compile(
+        rf"(^|[-._/]){re.escape(type)}\.gguf$" if type else r"\.gguf$", re.IGNORECASE
+    )
+    wholes = {_PART.sub("", name): name for name in sorted(names) if "mmproj" not in name}
+    return [name for whole, name in wholes.items() if ending.search(whole)]
 
 
 def local_folder(model: str | Path) -> Path | None:
@@ -17,7 +60,7 @@ def local_folder(model: str | Path) -> Path | None:
         return Path(path).resolve()
     if os.path.isfile(path):  # noqa: PTH113
         raise HloserveError(
-            f"the model {model} is a file; give the folder of a safetensors checkpoint or a bundle"
+            f"the model {model} is a file; give a .gguf file, or the folder of a checkpoint or a bundle"
         )
     if isinstance(model, Path) or not _HUB_ID.fullmatch(model):
         raise HloserveError(
@@ -30,12 +73,24 @@ def local_folder(model: str | Path) -> Path | None:
 def require_config(folder: Path) -> None:
     if (folder / CONFIG_FILE).exists():
         return
-    if any(folder.glob("*.gguf")):
-        raise HloserveError(f"{folder} holds GGUF; use the safetensors checkpoint it was made from")
+    if found := min(folder.glob("*.gguf"), default=None):
+        raise HloserveError(f"{folder} holds GGUF; give the file itself, such as {found}")
     if (folder / "adapter_config.json").exists():
         raise HloserveError(f"{folder} is an adapter; merge it into its base model first")
     raise HloserveError(
         f"{folder} has no {CONFIG_FILE} and no program; give the folder of a checkpoint or a bundle"
+    )
+
+
+def downloaded_source(model: str) -> Path | None:
+    """What an earlier download left of a hub id: its snapshot, or its whole GGUF file."""
+    repo_id, type = hub_gguf(model) or (model, None)
+    if (snapshot := downloaded_snapshot(repo_id)) is None or type is None:
+        return snapshot
+    names = {str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()}
+    choices = gguf_choices(names, type)
+    return (
+        snapshot / choices[0] if len(choices) == 1 and {*part_names(choices[0])} <= names else None
     )
 
 

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -13,11 +14,13 @@ import safetensors
 from hloserve.common.errors import HloserveError
 from hloserve.common.text_files import refuse_lfs_pointer
 from hloserve.hlo_tools.bundle import read_header
+from hloserve.hlo_tools.formats import Format
 
 ALIGNMENT = 64  # at which a mapped tensor becomes a device buffer with no copy
 PIECE_BYTES = 4 << 20
 FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 DTYPES = FLOAT_DTYPES | {"I32": "int32"}
+_ALL_DTYPES = DTYPES | {"U8": "uint8", "I8": "int8", "F8_E4M3": "uint8"}
 
 
 class Tensor(Protocol):
@@ -29,6 +32,9 @@ class Tensor(Protocol):
 
     @property
     def size_bytes(self) -> int: ...
+
+    @property
+    def format(self) -> Format | None: ...  # of its bytes, if it is quantised
 
     def pieces(self) -> Iterator[bytes]: ...
 
@@ -47,60 +53,108 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     spans: tuple[Span, ...]
+    format: Format | None = None
 
     @property
     def size_bytes(self) -> int:
         return sum(span.size_bytes for span in self.spans)
 
     def pieces(self) -> Iterator[bytes]:
+        most = PIECE_BYTES - PIECE_BYTES % (self.format.block_bytes if self.format else 1)
         for span in self.spans:
             with span.path.open("rb") as file:
                 file.seek(span.start)
-                for done in range(0, span.size_bytes, PIECE_BYTES):
-                    size = min(PIECE_BYTES, span.size_bytes - done)
+                for done in range(0, span.size_bytes, most):
+                    size = min(most, span.size_bytes - done)
                     if len(piece := file.read(size)) < size:
                         raise HloserveError(f"{span.path} shrank while being read; try again")
                     yield piece
 
 
 @dataclass(frozen=True)
-class RearrangedTensor:
-    """What `view` makes of a tensor that lies in one piece. It reads through a mapping."""
+class ComputedTensor:
+    """A tensor that `compute` makes of others, in arrays that follow each other along axis 0."""
 
-    source: "StoredTensor | RearrangedTensor"
-    view: Callable[[np.ndarray], np.ndarray]
     dtype: str
     shape: tuple[int, ...]
-    size_bytes: int
-
-    @classmethod
-    def of(
-        cls, source: "FileTensor", view: Callable[[np.ndarray], np.ndarray]
-    ) -> "RearrangedTensor":
-        """Raises `ValueError` or `IndexError` if the view does not fit the tensor's shape."""
-        shape = view(np.empty(source.shape, np.dtype([]))).shape  # whose items take no memory
-        size_bytes = source.size_bytes * math.prod(shape) // max(math.prod(source.shape), 1)
-        return cls(source, view, source.dtype, shape, size_bytes)
+    spans: tuple[Span, ...]  # of one that it is made from
+    compute: Callable[[], Iterable[np.ndarray]]
+    format: Format | None = None
 
     @property
-    def spans(self) -> tuple[Span, ...]:
-        return self.source.spans
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * numpy_dtype(self).itemsize
 
     def pieces(self) -> Iterator[bytes]:
-        items = self._mapped()
-        rows = max(PIECE_BYTES * len(items) // max(items.nbytes, 1), 1)
-        for start in range(0, len(items), rows):
-            yield items[start : start + rows].tobytes()
-
-    def _mapped(self) -> np.ndarray:
-        if isinstance(self.source, RearrangedTensor):
-            return self.view(self.source._mapped())
-        (span,), shape = self.spans, self.source.shape
-        item = f"u{span.size_bytes // math.prod(shape)}"
-        return self.view(np.memmap(span.path, item, "r", span.start, shape))
+        for array in self.compute():
+            rows = max(PIECE_BYTES * len(array) // max(array.nbytes, 1), 1)
+            for start in range(0, len(array), rows):
+                yield array[start : start + rows].tobytes()
 
 
-FileTensor = StoredTensor | RearrangedTensor
+FileTensor = StoredTensor | ComputedTensor
+
+
+def numpy_dtype(tensor: Tensor) -> np.dtype:
+    return np.dtype(_ALL_DTYPES[tensor.dtype])
+
+
+def weight_shape(tensor: Tensor) -> tuple[int, ...]:
+    """The shape of its values, whatever holds them."""
+    return tensor.format.shape_of(tensor.shape) if tensor.format else tensor.shape
+
+
+def array_of(tensor: FileTensor) -> np.ndarray:
+    """A mapping, if it lies in one piece."""
+    if isinstance(tensor, ComputedTensor):
+        first, *rest = tensor.compute()
+        return (np.concatenate([first, *rest]) if rest else first).reshape(tensor.shape)
+    (span,) = tensor.spans
+    return np.asarray(np.memmap(span.path, numpy_dtype(tensor), "r", span.start, tensor.shape))
+
+
+def values_of(tensor: FileTensor) -> np.ndarray:
+    return tensor.format.widen(array_of(tensor)) if tensor.format else array_of(tensor)
+
+
+def widened(
+    tensor: FileTensor, convert: Callable[[np.ndarray], np.ndarray] = lambda values: values
+) -> ComputedTensor:
+    """Its values in f32, after a change that keeps their shape."""
+
+    def compute() -> list[np.ndarray]:
+        with np.errstate(all="ignore"):  # the export refuses what is not finite
+            return [convert(values_of(tensor).astype(np.float32))]
+
+    return ComputedTensor("F32", weight_shape(tensor), tensor.spans, compute)
+
+
+def rearranged(tensor: FileTensor, view: Callable[[np.ndarray], np.ndarray]) -> ComputedTensor:
+    """Raises `ValueError` or `IndexError` if the view does not fit the tensor's shape."""
+
+    def result(*shape: int) -> tuple[int, ...]:
+        return view(np.empty(shape, np.dtype([]))).shape  # whose items take no memory
+
+    shape = result(*weight_shape(tensor))
+    if tensor.format:
+        with suppress(ValueError, IndexError):
+            if result(*tensor.shape[:-1], 1) == (*shape[:-1], 1) and len(shape) > 1:
+                shape = (*shape[:-1], tensor.shape[-1])
+                rows = lambda: [view(array_of(tensor))]  # noqa: E731
+                return ComputedTensor("U8", shape, tensor.spans, rows, tensor.format)
+        tensor = widened(tensor)  # since the view would cut its blocks apart
+    return ComputedTensor(tensor.dtype, shape, tensor.spans, lambda: [view(array_of(tensor))])
+
+
+def stacked(parts: Sequence[FileTensor]) -> FileTensor:
+    """They have one type and shape."""
+    first, shape = parts[0], (len(parts), *parts[0].shape)
+    if all(isinstance(part, StoredTensor) for part in parts):
+        spans = tuple(span for part in parts for span in part.spans)
+        return StoredTensor(first.dtype, shape, spans, first.format)
+    return ComputedTensor(
+        first.dtype, shape, first.spans, lambda: map(array_of, parts), first.format
+    )
 
 
 def read_tensors(path: Path) -> dict[str, StoredTensor]:

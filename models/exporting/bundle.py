@@ -17,7 +17,7 @@ from hloserve.hlo_tools.contract import MANIFEST_FILE, PROGRAM_FILES, WEIGHTS_FI
 from hloserve.hlo_tools.finite import FiniteCheck
 from hloserve.hlo_tools.manifest import Checksum, write_manifest
 from hloserve.models.checkpoints.layout import GENERATION_FILE, TOKENIZER_FILES
-from hloserve.models.checkpoints.tensors import DTYPES, FileTensor, Tensor, write_tensors
+from hloserve.models.checkpoints.tensors import FileTensor, Tensor, numpy_dtype, write_tensors
 
 _PROGRAM_FILE = PROGRAM_FILES[0]
 _OWN_FILES = {MANIFEST_FILE, _PROGRAM_FILE, WEIGHTS_FILE, GENERATION_FILE, *TOKENIZER_FILES}
@@ -46,9 +46,10 @@ def _write_weights(path: Path, tensors: Mapping[str, Tensor], program: bytes) ->
 
     def inspect(name: str, piece: bytes) -> None:
         tensor = tensors[name]
-        values = np.frombuffer(piece, DTYPES[tensor.dtype])
+        values = np.frombuffer(piece, numpy_dtype(tensor))
         if isinstance(tensor, FileTensor):
-            checkpoint.check(name, values, tensor.spans[0].path.parent)
+            for floats in tensor.format.floats(values) if tensor.format else [values]:
+                checkpoint.check(name, floats, tensor.spans[0].path.parent)
         else:
             own_model.check(name, values)
         checksums[name].update(piece)

@@ -1,14 +1,14 @@
-"""Turns a Hugging Face checkpoint into a bundle."""
+"""Turns a Hugging Face checkpoint or a GGUF file into a bundle."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 from hloserve.common.errors import HloserveError
 from hloserve.models.architectures import build_model, read_config, stored_rules
-from hloserve.models.checkpoints.checkpoint import Checkpoint
+from hloserve.models.checkpoints.checkpoint import Checkpoint, folder_tensors
 from hloserve.models.checkpoints.hub import download_checkpoint
 from hloserve.models.checkpoints.layout import CONFIG_FILE, checked_block_size, is_bundle
-from hloserve.models.checkpoints.locate import local_folder, require_config
+from hloserve.models.checkpoints.locate import local_source, require_config
 from hloserve.models.checkpoints.text_side import read_text_files
 from hloserve.models.exporting.bundle import staged, write_bundle
 from hloserve.models.exporting.program import trace_program
@@ -17,10 +17,10 @@ from hloserve.models.layers.config import DecoderConfig
 
 
 def export_checkpoint(model: str, output: Path, block_size: int | None = None) -> None:
-    """Writes the bundle of a hub id or checkpoint folder to `output`, whole or not at all."""
+    """Writes the bundle of a hub id, checkpoint or GGUF file to `output`, whole or not at all."""
     block_size = checked_block_size(block_size)
     with staged(Path(output)) as folder:
-        source = local_folder(model) or download_checkpoint(model)
+        source = local_source(model) or download_checkpoint(model)
         if is_bundle(source):
             raise HloserveError(f"{model} is already a bundle; serve it, or copy the folder")
         convert(read_checkpoint(source), folder, block_size)
@@ -34,9 +34,13 @@ class Source(NamedTuple):
 
 def read_checkpoint(source: Path) -> Source:
     """Reads all but the weights' values."""
+    if source.is_file():
+        from hloserve.models.checkpoints.gguf_model import read_model
+
+        return Source(*read_model(source))
     require_config(source)
     config = read_config(source / CONFIG_FILE)
-    checkpoint = Checkpoint(source, stored_rules(config))
+    checkpoint = Checkpoint(source, folder_tensors(source).items(), [stored_rules(config)])
     return Source(config, checkpoint, read_text_files(source))
 
 

@@ -1,5 +1,7 @@
 """Traces a step with symbolic shapes, and writes what the contract needs into the module."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,13 +22,14 @@ from hloserve.hlo_tools.contract import (
     CacheKind,
     Role,
 )
+from hloserve.hlo_tools.formats import Quantized
 from hloserve.hlo_tools.mlir import ir
 from hloserve.hlo_tools.passes.specialize import specialize_shapes
 from hloserve.hlo_tools.rows.checks import refuse_mixing, refuse_short_tables
 from hloserve.hlo_tools.signature import TensorType
 from hloserve.models.batch import Batch, Step
 from hloserve.models.caches import Cache, Window, kind_of, pool_types
-from hloserve.models.checkpoints.tensors import DTYPES, Tensor
+from hloserve.models.checkpoints.tensors import Tensor, numpy_dtype, weight_shape
 from hloserve.models.marks import mark_of
 
 STABLEHLO_VERSION = "1.13.0"  # the oldest supported jaxlib reads it, whichever jaxlib writes
@@ -54,11 +57,12 @@ def trace_program(
     roles = {role: shape for role, shape in zip(Role, shapes, strict=True) if role not in unused}
     batch = [ShapeDtypeStruct(shape, jnp.int32) for shape in roles.values()]
     pools = pool_types(kv_shapes, dict(zip(CacheKind, counts, strict=True)), block_size)
-    arrays = [ShapeDtypeStruct(tensor.shape, DTYPES[tensor.dtype]) for tensor in weights.values()]
+    arrays = [ShapeDtypeStruct(tensor.shape, numpy_dtype(tensor)) for tensor in weights.values()]
 
     def main(batch: list[Array], pools: list[Any], arrays: list[Array]) -> Any:
+        pairs = zip(weights.items(), arrays, strict=True)
         result = step(
-            dict(zip(weights, arrays, strict=True)),
+            {name: Quantized(a, t.format) if t.format else a for (name, t), a in pairs},
             Batch(**dict(zip(roles, batch, strict=True))),
             list(pools),
         )
@@ -74,6 +78,7 @@ def trace_program(
         "max_model_len": max_model_len,
         "default_model_len": default_model_len,
         "window": window,
+        "stored_bits": _stored_bits(weights),
     }
     with mlir.context():
         module = mlir.parse(exported.mlir_module())
@@ -84,6 +89,14 @@ def trace_program(
         return jax_mlir.serialize_portable_artifact(
             module, STABLEHLO_VERSION, use_mixed_serialization=True
         )
+
+
+def _stored_bits(weights: Mapping[str, Tensor]) -> int | None:
+    sizes: Counter[int] = Counter()
+    for tensor in weights.values():
+        if tensor.format:
+            sizes[tensor.format.bits] += math.prod(weight_shape(tensor))
+    return sizes.most_common(1)[0][0] if sizes else None
 
 
 def _checked(result: Any, pools: list[Any], num_logits: Any) -> tuple[Array, list[Any]]:

@@ -69,6 +69,7 @@ class _ArrayTensor:
     dtype: str
     shape: tuple[int, ...]
     size_bytes: int
+    format = None
 
     def pieces(self) -> Iterator[bytes]:
         data = np.ascontiguousarray(self.array).reshape(-1).view(np.uint8)

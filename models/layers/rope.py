@@ -87,6 +87,20 @@ class LongRope(Rope):
             raise HloserveError(f"short_factor and long_factor must each have {count} numbers")
 
 
+class SlowedRope(Rope):
+    """Slows each frequency by a factor of its own, as GGUF files write some other kinds."""
+
+    factors: tuple[PositiveFloat, ...]
+
+    def inverse_frequencies(self, head_dim: int) -> np.ndarray:
+        return super().inverse_frequencies(head_dim) / self.factors
+
+    def check(self, head_dim: int) -> None:
+        super().check(head_dim)
+        if len(self.factors) != (count := int(head_dim * self.partial_rotary_factor) // 2):
+            raise HloserveError(f"the rotary factors must be {count} numbers")
+
+
 class LinearRope(Rope):
     """Slows every frequency by `factor`."""
 
@@ -161,6 +175,7 @@ ROPE_TYPES: dict[str, type[Rope]] = {
     "llama3": Llama3Rope,
     "longrope": LongRope,
     "proportional": ProportionalRope,
+    "slowed": SlowedRope,
     "yarn": YarnRope,
 }
 ROPE_SECTIONS = ("rope_parameters", "rope_scaling")  # people add the second by hand, so it wins

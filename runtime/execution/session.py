@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.formats import DRAFT_FROM_BITS
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.scan import scan
@@ -97,6 +98,8 @@ class Session:
         """Why a 4-bit copy of the weights cannot draft for this session."""
         if self.options.quantization == "int4":
             return "the weights already have 4 bits"
+        if (bits := self._program.signature.stored_bits) and bits < DRAFT_FROM_BITS:
+            return f"the weights already have {bits} bits"
         if not (self.same_bits and self.flops_per_token):
             return "a 4-bit copy needs one CPU device, matmul kernels and `same_bits`"
         return None

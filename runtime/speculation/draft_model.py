@@ -57,11 +57,12 @@ class _Mirror:
 
 class DraftModel:
     def __init__(self, bundle: Path, target: Session) -> None:
+        is_quantized = load_program(bundle).signature.stored_bits
         options = SessionOptions(
             num_blocks=min(MAX_BLOCKS, target.config.num_blocks),
             max_num_seqs=min(MAX_ROWS, target.config.max_num_seqs),
             platform=target.platform,
-            quantization=target.options.quantization,
+            quantization=None if is_quantized else target.options.quantization,
             threads=target.options.threads,
         )
         try:

@@ -1,7 +1,5 @@
 """Runs one marked op through the real passes and kernels."""
 
-from functools import partial
-
 import jax
 import numpy as np
 
@@ -19,7 +17,7 @@ from hloserve.runtime.execution import pjrt
 
 
 def reference_of(mark):
-    return partial(mark.op.body, **mark.attributes)
+    return mark.run
 
 
 class Kernel:

@@ -14,10 +14,11 @@ constexpr int kQuantGroup = 64;  // a part is four inputs, and weights are Bytes
 template <int kGroupInputs, int kGroupVectors>
 struct Reader {
   static constexpr int kGroup = kGroupInputs, kGroupBytes = kGroupVectors * kVectorBytes;
-  static constexpr bool kQuantized = kGroupInputs == kQuantGroup;
+  static constexpr bool kQuantized = kGroupInputs > kFloatGroup, kStored = false;
   const uint8_t* data;
 
   HLOSERVE_INLINE void Open(const uint8_t* panel) { data = panel; }
+  HLOSERVE_INLINE int64_t BytesOf(int64_t groups) const { return groups * kGroupBytes; }
   template <class T>
   HLOSERVE_INLINE T At(int index) const {
     return Load<T>(data + index * sizeof(T));
@@ -144,19 +145,6 @@ struct Int4Reader : QuantReader<32, 17> {
     data += kGroupBytes;
   }
 };
-
-// Calls `run.operator()<R>()` with the codec's reader.
-HLOSERVE_INLINE void WithReader(Codec codec, auto&& run) {
-  switch (codec) {
-    case Codec::kF32: return run.template operator()<F32Reader>();
-    case Codec::kF16: return run.template operator()<F16Reader>();
-    case Codec::kBf16: return run.template operator()<Bf16Reader>();
-    case Codec::kLossless: return run.template operator()<LosslessReader>();
-    case Codec::kInt8: return run.template operator()<Int8Reader>();
-    case Codec::kInt4: return run.template operator()<Int4Reader>();
-    default: throw std::invalid_argument("a packed weight has an unknown codec");
-  }
-}
 
 template <int kStep = 1>
 HLOSERVE_INLINE Floats HadamardOfLanes(Floats v) {

@@ -1,7 +1,7 @@
 // Activations, in the forms that a matmul reads: group by group, and within a group row by row.
 #pragma once
 
-#include "codecs.h"
+#include "stored.h"
 
 namespace hloserve {
 
@@ -13,8 +13,16 @@ struct QuantInputs {
   float scale;
   int32_t start;  // of each sum, to cancel the weights' offset; two of 16 bits for kSumsInShorts
 };
+template <int kGroup>
+struct LevelInputs {
+  int32_t quads[kGroup / 4];
+  float scale, sum;
+  int32_t start;  // as above, for the levels' centre
+};
 template <class R>
-using Inputs = std::conditional_t<R::kQuantized, QuantInputs, FloatInputs>;
+using Inputs =
+    std::conditional_t<!R::kQuantized, FloatInputs,
+                       std::conditional_t<R::kStored, LevelInputs<R::kGroup>, QuantInputs>>;
 
 template <class R>
 HLOSERVE_INLINE void Convert(float* values, FloatInputs& out) {
@@ -62,6 +70,30 @@ HLOSERVE_INLINE void Convert(float* values, QuantInputs& out) {
   };
   out.start = R::kSumsInShorts ? start(totals[0]) % 65536 | start(totals[1]) << 16
                                : start(totals[0] + totals[1]);
+}
+
+template <class R, int kGroup>
+HLOSERVE_INLINE void Convert(float* values, LevelInputs<kGroup>& out) {
+  using Narrow = int8_t __attribute__((vector_size(kLanes)));
+  // As integers, so that a NaN is the largest.
+  auto larger = [](Floats a, Floats b) { return (Ints)a > (Ints)b ? a : b; };
+  Floats peak = {};
+#pragma GCC unroll 8
+  for (int at = 0; at < kGroup; at += kLanes) peak = larger(peak, Abs(Load(values + at)));
+  out.scale = Reduce(peak, larger) / 127;
+  float inverse = out.scale > 0 ? 1 / out.scale : 0;
+  Words totals = {};
+#pragma GCC unroll 8
+  for (int at = 0; at < kGroup; at += kLanes) {
+    Ints levels = Round(Load(values + at) * inverse);
+    Store(__builtin_convertvector(levels, Narrow), out.quads + at / 4);
+    totals += (Words)levels;
+  }
+  Floats each = ToFloats((Ints)totals);
+  float total = Sum(each), low = Sum((Iota<Ints>() & 2) == 0 ? each : Floats{});
+  auto start = [](float sum) { return Round(Splat(sum))[0] * -uint32_t(R::kCentre); };
+  out.sum = total * out.scale;
+  out.start = R::kSumsInShorts ? start(low) % 65536 | start(total - low) << 16 : start(total);
 }
 
 }  // namespace hloserve

@@ -131,8 +131,10 @@ void MultiplyCached(const Work& work, int64_t task) {
     bool is_last = from + size == groups;
     const uint8_t *weights = kExpands<R> ? block : readers[p].data,
                   *next = readers[(p + 1) % count].data;
-    if (count == 1 || i + 1 == blocks.count * count) next = readers[p].data + size * R::kGroupBytes;
-    Trickle ahead = {reinterpret_cast<uintptr_t>(next), CeilDiv(R::kGroupBytes, tiles.count)};
+    if (count == 1 || i + 1 == blocks.count * count)
+      next = readers[p].data + readers[p].BytesOf(size);
+    Trickle ahead = {reinterpret_cast<uintptr_t>(next),
+                     CeilDiv(readers[p].BytesOf(size), size * tiles.count)};
     for (int64_t tile = 0, start = 0, rows; tile < tiles.count; ++tile, start += rows) {
       rows = tiles.start(tile + 1) - start;
       Floats* sums = all_sums + (p * op.rows + start) * 2;
@@ -225,7 +227,20 @@ void ReadOutput(const Matrix& matrix, int64_t output, float* out) {
     reader.Open(matrix.panel(output / kPanel));
     for (int64_t first = 0; first < matrix.inputs; first += R::kGroup) {
       float values[R::kGroup];
-      if constexpr (R::kQuantized) {
+      if constexpr (R::kQuantized && R::kStored) {
+        using Levels = typename R::Expanded;
+        auto use = [&](int i, Bytes left, Bytes right) {
+          for (int j = 0; j < 4; ++j) {
+            int level = int8_t((is_right ? right : left)[4 * lane + j] - Levels::kCentre);
+            values[4 * i + j] = level + R::kMiddle - reader.form->zero;
+          }
+        };
+        reader.ReadStored([](const uint8_t*, int) {}, use,
+                          [&](Line line) {
+                            for (float& v : values)
+                              v = v * line.scale[is_right][lane] + line.offset[is_right][lane];
+                          });
+      } else if constexpr (R::kQuantized) {
         Words scales = reader.template At<Words>(0);
         float scale = (is_right ? HighBf16(scales) : LowBf16(scales))[lane];
         reader.Read([&](int i, Bytes left, Bytes right) {

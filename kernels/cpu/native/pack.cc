@@ -1,10 +1,11 @@
 // Writes matrices in the forms that codecs.h reads.
+#include "pack.h"
+
 #include <bit>
 #include <cmath>
 #include <numeric>
 #include <vector>
 
-#include "codecs.h"
 #include "export.h"
 #include "parallel.h"
 
@@ -30,9 +31,6 @@ struct Source {
                                : std::bit_cast<float>(uint32_t(bits) << 16);
   }
 };
-
-// The output that each 16-bit element of a vector of bf16 pairs belongs to.
-constexpr int PairedOutput(int element) { return element / 2 + element % 2 * kLanes; }
 
 template <class T>
 void PackPlain(const Source& source, int64_t depth, uint8_t* panel) {
@@ -136,20 +134,47 @@ Floats BestScale(const Group& group) {
   return best;
 }
 
+Group Turned(const Source& source, int first_output, int64_t first_input) {
+  Group group;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    float values[kQuantGroup];
+    for (int i = 0; i < kQuantGroup; ++i)
+      values[i] = source.Value(first_output + lane, first_input + i);
+    Hadamard(values);
+    for (int i = 0; i < kQuantGroup; ++i) group[i][lane] = values[i];
+  }
+  return group;
+}
+
+// kLanes rows of blocks, as hlo_tools/formats.py has them.
+template <Codec kCodec>
+void WriteBlocks(const Source& source, uint8_t* blocks) {
+  constexpr int kCodeBytes = kCodec == Codec::kInt8 ? kQuantGroup : kQuantGroup / 2;
+  int64_t groups = source.inputs / kQuantGroup;
+  for (int64_t g = 0; g < groups; ++g) {
+    Group group = Turned(source, 0, g * kQuantGroup);
+    Floats scale = BestScale<kCodec>(group), inverse = Inverse(scale);
+    Ints bytes[kCodeBytes] = {};
+    for (int i = 0; i < kQuantGroup; ++i) {
+      Ints code = Nearest<kCodec>(group[i] * inverse).code;
+      bytes[i % kCodeBytes] |=
+          kCodec == Codec::kInt8 ? code - Int8Reader::kOffset : code << i / kCodeBytes * 4;
+    }
+    for (int lane = 0; lane < kLanes && source.first_output + lane < source.outputs; ++lane) {
+      uint8_t* block = blocks + ((source.first_output + lane) * groups + g) * (2 + kCodeBytes);
+      Store(uint16_t(((Words)scale)[lane] >> 16), block);
+      for (int i = 0; i < kCodeBytes; ++i) block[2 + i] = bytes[i][lane];
+    }
+  }
+}
+
 template <Codec kCodec>
 void PackQuantized(const Source& source, int64_t depth, uint8_t* panel) {
   constexpr int kVectors = kCodec == Codec::kInt8 ? 33 : 17;
   for (int64_t first = 0; first < depth; first += kQuantGroup, panel += kVectors * kVectorBytes) {
     Words packed[kVectors] = {};
     for (int side = 0; side < 2; ++side) {
-      Group group;
-      for (int lane = 0; lane < kLanes; ++lane) {
-        float values[kQuantGroup];
-        for (int i = 0; i < kQuantGroup; ++i)
-          values[i] = source.Value(side * kLanes + lane, first + i);
-        Hadamard(values);
-        for (int i = 0; i < kQuantGroup; ++i) group[i][lane] = values[i];
-      }
+      Group group = Turned(source, side * kLanes, first);
       Floats scale = BestScale<kCodec>(group), inverse = Inverse(scale);
       packed[0] |= (Words)scale >> 16 * (1 - side);
       for (int i = 0; i < kQuantGroup; ++i) {
@@ -169,13 +194,20 @@ int64_t PanelBytes(Codec codec, int64_t depth) {
   return size;
 }
 
-int64_t HeaderBytes(const Matrix& m) {
-  return RoundUp(sizeof m + 8 * (m.num_panels() + 1), kCacheLine);
-}
-
 }  // namespace
 
 HLOSERVE_EXPORT int64_t hloserve_lanes() { return kLanes; }
+
+// Quantises row-major `values` as `hloserve_pack` would, into blocks that suit any processor.
+HLOSERVE_EXPORT int64_t hloserve_quantize(const uint8_t* values, Codec type, int64_t outputs,
+                                          int64_t inputs, Codec codec, int64_t threads,
+                                          uint8_t* blocks) {
+  ParallelFor(threads, CeilDiv(outputs, kLanes), [&](int64_t task) {
+    Source source = {values, type, outputs, inputs, task * kLanes};
+    (codec == Codec::kInt8 ? WriteBlocks<Codec::kInt8> : WriteBlocks<Codec::kInt4>)(source, blocks);
+  });
+  return 0;
+}
 
 // The most that `hloserve_pack` writes for such a matrix.
 HLOSERVE_EXPORT int64_t hloserve_packed_bound(Codec codec, int64_t outputs, int64_t inputs) {

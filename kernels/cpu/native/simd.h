@@ -102,27 +102,38 @@ HLOSERVE_INLINE float Largest(Floats v) {
 // Each instruction set gives:
 //   Fma(a, b, c)            a * b + c
 //   Widen, Narrow           f16 to f32 and back, rounding to even
+//   LoadBytes(from)         a signed byte for each lane
 //   Lookup(table, index)    bytes from a 16-entry table that is repeated across the vector
 //   ZipLow, ZipHigh         the bytes of a and b in turn, from each 16 bytes' first or last 8
 //   Dot4(sum, w, x)         sum plus four byte products a lane; x is signed, and w may not be
 // Without kHasDot4, two neighbouring products pass through 16 bits, and must fit there:
 //   Dot2(w, x), AddPairs    those sums, and each two of them as one of 32 bits
+//   SignedDot2(w, x)        those sums for a signed w, which always fit
 #if defined(__AVX512F__)
 #define HLOSERVE_X86(name) _mm512_##name
 using Raw = __m512i;
 HLOSERVE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 HLOSERVE_INLINE Floats Widen(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h); }
 HLOSERVE_INLINE Halves Narrow(Floats v) { return (Halves)_mm512_maskz_cvtps_ph(0xffff, v, 0); }
+HLOSERVE_INLINE Ints LoadBytes(const void* from) {
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, Load<__m128i>(from));
+}
 #elif defined(__AVX2__)
 #define HLOSERVE_X86(name) _mm256_##name
 using Raw = __m256i;
 HLOSERVE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 HLOSERVE_INLINE Floats Widen(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
 HLOSERVE_INLINE Halves Narrow(Floats v) { return (Halves)_mm256_cvtps_ph(v, 0); }
+HLOSERVE_INLINE Ints LoadBytes(const void* from) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(Load<int64_t>(from)));
+}
 #elif defined(__x86_64__)
 #define HLOSERVE_X86(name) _mm_##name
 using Raw = __m128i;
 HLOSERVE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return a * b + c; }
+HLOSERVE_INLINE Ints LoadBytes(const void* from) {
+  return (Ints)_mm_cvtepi8_epi32(_mm_cvtsi32_si128(Load<int32_t>(from)));
+}
 HLOSERVE_INLINE Floats Widen(Halves h) {
   Words bits = __builtin_convertvector(h, Words), size = bits & 0x7fff;
   Words subnormal = (Words)(__builtin_convertvector((Ints)size, Floats) * 0x1p-24f);
@@ -140,6 +151,9 @@ HLOSERVE_INLINE Halves Narrow(Floats v) {  // for NaN, and values in f16's range
 HLOSERVE_INLINE Floats Fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 HLOSERVE_INLINE Floats Widen(Halves h) { return vcvt_f32_f16((float16x4_t)h); }
 HLOSERVE_INLINE Halves Narrow(Floats v) { return (Halves)vcvt_f16_f32(v); }
+HLOSERVE_INLINE Ints LoadBytes(const void* from) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(Load<uint32_t>(from)))));
+}
 HLOSERVE_INLINE Bytes Lookup(Bytes table, Bytes index) { return vqtbl1q_u8(table, index); }
 HLOSERVE_INLINE Words ZipLow(Bytes a, Bytes b) { return (Words)vzip1q_u8(a, b); }
 HLOSERVE_INLINE Words ZipHigh(Bytes a, Bytes b) { return (Words)vzip2q_u8(a, b); }
@@ -154,6 +168,7 @@ HLOSERVE_INLINE Ints Dot4(Ints sum, Bytes w, Ints x) {
 }
 constexpr bool kHasDot4 = true, kSignedWeights = true;
 Shorts Dot2(Bytes w, Ints x);  // never called
+Shorts SignedDot2(Bytes w, Ints x);
 Ints AddPairs(Shorts sums);
 #endif
 
@@ -176,6 +191,7 @@ HLOSERVE_INLINE Ints AddPairs(Shorts sums) {
 }
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 constexpr bool kHasDot4 = true;
+Shorts SignedDot2(Bytes w, Ints x);  // never called
 HLOSERVE_INLINE Ints Dot4(Ints sum, Bytes w, Ints x) {
 #if defined(__AVX512VNNI__)
   return (Ints)_mm512_dpbusd_epi32((Raw)sum, (Raw)w, (Raw)x);
@@ -185,6 +201,9 @@ HLOSERVE_INLINE Ints Dot4(Ints sum, Bytes w, Ints x) {
 }
 #else
 constexpr bool kHasDot4 = false;
+HLOSERVE_INLINE Shorts SignedDot2(Bytes w, Ints x) {
+  return Dot2((Bytes)HLOSERVE_X86(abs_epi8)((Raw)w), (Ints)HLOSERVE_X86(sign_epi8)((Raw)x, (Raw)w));
+}
 HLOSERVE_INLINE Ints Dot4(Ints sum, Bytes w, Ints x) { return sum + AddPairs(Dot2(w, x)); }
 #endif
 HLOSERVE_INLINE void Pause() { _mm_pause(); }
@@ -212,6 +231,7 @@ HLOSERVE_INLINE void Settle(T& value) {
 #endif
 }
 
+HLOSERVE_INLINE Floats ToFloats(Ints v) { return __builtin_convertvector(v, Floats); }
 HLOSERVE_INLINE Floats Abs(Floats v) { return (Floats)((Words)v & 0x7fffffff); }
 
 // Two bf16 values share a 32-bit lane.

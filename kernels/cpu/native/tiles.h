@@ -7,13 +7,14 @@ namespace hloserve {
 
 // The most rows whose sums fit in registers beside what the reader needs.
 template <class R>
-constexpr int kTileRows = R::kQuantized                  ? 6
+constexpr int kTileRows = R::kStored && !std::is_same_v<R, typename R::Expanded> ? 4
+                          : R::kQuantized                                        ? 6
                           : std::is_same_v<R, F32Reader> ? kRegisters * 3 / 8
                                                          : std::max(kRegisters / 4, 6);
 
 // Those of the tile that decodes a panel for the other tiles.
 template <class R>
-constexpr int kExpandingRows = R::kQuantized ? kTileRows<R> : kRegisters / 4;
+constexpr int kExpandingRows = R::kQuantized || R::kStored ? kTileRows<R> : kRegisters / 4;
 
 // With few rows the loop waits for memory, which serves several distant streams faster than one.
 constexpr int kMaxStreams = 2;
@@ -99,6 +100,50 @@ HLOSERVE_INLINE void AddGroup(R& reader, const QuantInputs* x, const auto& ahead
     Floats scale = (j % 2 ? HighBf16(scales) : LowBf16(scales)) * x[j / 2].scale;
     sums[j / 2][j % 2] = Fma(__builtin_convertvector(dot, Floats), scale, sums[j / 2][j % 2]);
   }
+}
+
+template <class R, int kRows, int kGroup>
+HLOSERVE_INLINE void AddGroup(R& reader, const LevelInputs<kGroup>* x, const auto& ahead, auto copy,
+                              Floats (&sums)[kRows][2]) {
+  using Levels = typename R::Expanded;
+  using Dots = std::conditional_t<Levels::kSumsInShorts, Shorts, Ints>;
+  Dots dots[kRows][2];
+#pragma GCC unroll 16
+  for (int r = 0; r < kRows; ++r) {
+    dots[r][0] = dots[r][1] = (Dots)(Ints{} + (Levels::kCentre ? x[r].start : 0));
+  }
+  auto fetch = [&](const uint8_t* data, int bytes)
+                   __attribute__((always_inline)) { ahead.Fetch(data, bytes); };
+  auto use = [&](int i, Bytes left, Bytes right) __attribute__((always_inline)) {
+    copy(Levels::kLineVectors + 2 * i, left), copy(Levels::kLineVectors + 2 * i + 1, right);
+#pragma GCC unroll 32
+    for (int j = 0; j < 2 * kRows; ++j) {
+      Dots& dot = dots[j / 2][j % 2];
+      Ints quad = Ints{} + x[j / 2].quads[i];
+      if constexpr (Levels::kSumsInShorts) {
+        dot += Dot2(j % 2 ? right : left, quad);
+      } else if constexpr (kHasDot4) {
+        dot = Dot4(dot, j % 2 ? right : left, quad);
+      } else {
+        dot += AddPairs(SignedDot2(j % 2 ? right : left, quad));
+      }
+      Settle(dot);
+    }
+  };
+  reader.Read(fetch, use, [&](Line line) __attribute__((always_inline)) {
+#pragma GCC unroll 2
+    for (int side = 0; side < 2; ++side) {
+      copy(side, line.scale[side]);
+      if (Levels::kHasOffsets) copy(2 + side, line.offset[side]);
+#pragma GCC unroll 16
+      for (int r = 0; r < kRows; ++r) {
+        Ints dot = Levels::kSumsInShorts ? AddPairs((Shorts)dots[r][side]) : (Ints)dots[r][side];
+        Floats sum = sums[r][side];
+        if (Levels::kHasOffsets) sum = Fma(line.offset[side], Splat(x[r].sum), sum);
+        sums[r][side] = Fma(ToFloats(dot), line.scale[side] * x[r].scale, sum);
+      }
+    }
+  });
 }
 
 template <class R, int kRows>

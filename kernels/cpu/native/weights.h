@@ -17,7 +17,25 @@ namespace hloserve {
 constexpr int kPanel = 2 * kLanes;
 constexpr int kDepthMultiple = 64;  // inputs are padded with zeros to a multiple of this
 
-enum class Codec : int64_t { kVector, kF32, kF16, kBf16, kLossless, kInt8, kInt4 };
+enum class Codec : int64_t {
+  kVector,
+  kF32,
+  kF16,
+  kBf16,
+  kLossless,
+  kInt8,
+  kInt4,
+  // These hold weights that came quantised (stored.h).
+  kBits2,
+  kBits3,
+  kBits4,
+  kBits5,
+  kBits6,
+  kBits8,
+  kSmallLevels,
+  kLevels,
+  kFloat8,
+};
 
 inline void Require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);

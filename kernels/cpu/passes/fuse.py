@@ -6,7 +6,7 @@ from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.passes.pipeline import Outcome
 from hloserve.hlo_tools.signature import TensorType
 from hloserve.kernels.cpu.passes.calls import Call, as_call, calls, emit
-from hloserve.kernels.cpu.passes.recipes import matrix
+from hloserve.kernels.cpu.passes.recipes import format_of, matrix
 
 
 def fuse_gating(module: mlir.Module) -> Outcome:
@@ -94,9 +94,12 @@ def _before_reshapes(value: Value) -> Value:
 
 
 def _sibling_linears(values: list[Value]) -> list[Call]:
-    """The bare linears of one input that make `values`, or none."""
+    """The bare linears of one input and one format that make `values`, or none."""
     found = [call for value in values if (call := _only_feeds(value, Op.LINEAR))]
-    kinds = {(call.operands[0], call.settings["bias"] is None) for call in found}
+    kinds = {
+        (call.operands[0], call.settings["bias"] is None, format_of(call.settings["matrix"]))
+        for call in found
+    }
     is_bare = all(call.settings["activation"] is None for call in found)
     return found if len(found) == len(values) and len(kinds) == 1 and is_bare else []
 

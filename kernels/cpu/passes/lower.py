@@ -20,7 +20,11 @@ def lower_to_kernels(module: mlir.Module) -> Outcome:
         if mark.op is Op.RECURRENT:
             continue
         forms = list(zip(op.operands, mark.op.operands, strict=False))
-        parts = [tracer.part(value) for value, form in forms if form.kind == "weight"]
+        parts = [
+            tracer.stored(value, format) if (format := mark.format_of(i)) else tracer.part(value)
+            for i, (value, form) in enumerate(forms)
+            if form.kind == "weight"
+        ]
         if reason := _obstacle(op, mark, parts, private):
             outcome.left[f"{mark.op}: {reason}"] += 1
             continue

@@ -1,5 +1,6 @@
 """Chooses how matrices are stored, gathers all weights in one parameter, and binds the calls."""
 
+import functools
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +12,12 @@ import numpy as np
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.entry import parameters_by_value, write_parameters
+from hloserve.hlo_tools.formats import DRAFT_FROM_BITS, Format, format_named
 from hloserve.hlo_tools.mlir import Value, ir, stablehlo
 from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
 from hloserve.hlo_tools.signature import Parameter, TensorType
+from hloserve.kernels.cpu import stored
 from hloserve.kernels.cpu.library import Codec, Library
 from hloserve.kernels.cpu.memory import huge_page_bytes
 from hloserve.kernels.cpu.passes import recipes
@@ -47,7 +50,9 @@ def quantize_weights(module: mlir.Module, quantization: str) -> Outcome:
     tables = [call.settings["matrix"] for call in ends]
 
     def choose(recipe: Matrix) -> Codec | None:
-        if recipe in whole:
+        bits = [format_named(p["format"]).bits for p in recipe["parts"] if "format" in p]
+        # Only a draft comes here with quantised weights.
+        if recipe in whole or (bits and (recipe in tables or max(bits) < DRAFT_FROM_BITS)):
             return None
         return Codec.INT8 if recipe in tables else Codec[quantization.upper()]
 
@@ -101,19 +106,15 @@ class _Layout:
     @property
     def capacity(self) -> int:
         """Enough for any values. What compression saves is never touched, and so costs nothing."""
-        bounds = (self._library.call("packed_bound", *self._form(entry)) for entry in self.entries)
-        return self._directory_bytes + sum(bounds)
+        return self._directory_bytes + sum(map(self._bound, self.entries))
 
     def fill(self, fetch: Fetch, threads: int) -> np.ndarray:
         buffer = huge_page_bytes(self.capacity)
         directory, offset = [len(self.entries)], self._directory_bytes
+        fetch = functools.lru_cache(3)(fetch)  # each expert asks for the same three stacks
         for entry in self.entries:
-            codec, outputs, inputs = self._form(entry)
-            dtype = "f32" if codec == Codec.VECTOR else recipes.dtype_of(entry)
-            values = recipes.make(entry, fetch, self._library.lanes, dtype)
             directory.append(offset)
-            form = (Codec[dtype.upper()], outputs, inputs, codec)
-            offset += self._library.call("pack", values, *form, threads, buffer[offset:])
+            offset += self._write(entry, fetch, threads, buffer[offset:])
         directory.append(offset)
         buffer[: 8 * len(directory)].view(np.int64)[:] = directory
         return buffer[:offset]
@@ -121,6 +122,26 @@ class _Layout:
     @property
     def _directory_bytes(self) -> int:
         return (8 * (len(self.entries) + 1) // _LINE + 1) * _LINE
+
+    def _bound(self, entry: Matrix) -> int:
+        codec, *shape = self._form(entry)
+        if format := self._kept_format(entry):
+            return stored.packed_bytes(self._library, format, *shape)
+        return self._library.call("packed_bound", codec, *shape)
+
+    def _write(self, entry: Matrix, fetch: Fetch, threads: int, to: np.ndarray) -> int:
+        library, (codec, outputs, inputs) = self._library, self._form(entry)
+        if format := self._kept_format(entry):
+            rows = recipes.make_stored(entry, fetch, library.lanes, format)
+            return stored.pack(library, format, rows, threads, to)
+        dtype = "f32" if codec == Codec.VECTOR else recipes.dtype_of(entry)
+        values = recipes.make(entry, fetch, library.lanes, dtype)
+        return library.call(
+            "pack", values, Codec[dtype.upper()], outputs, inputs, codec, threads, to
+        )
+
+    def _kept_format(self, entry: Matrix) -> Format | None:
+        return recipes.format_of(entry) if self._form(entry)[0] == Codec.F32 else None
 
     def _form(self, entry: Matrix) -> tuple[int, int, int]:
         *outputs, inputs = recipes.shape_of(entry, self._library.lanes)

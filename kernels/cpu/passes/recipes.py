@@ -12,11 +12,12 @@ import numpy as np
 
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.entry import read_signature
+from hloserve.hlo_tools.formats import Format, format_named
 from hloserve.hlo_tools.passes.pipeline import Fetch
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.signature import DTYPES, FLOATS
 
-Part = dict[str, Any]  # name, steps, and the dtype and shape that they end with
+Part = dict[str, Any]  # name, maybe a format, steps, and the dtype and shape that they end with
 Matrix = dict[str, Any]  # parts, gated, and maybe a codec
 
 
@@ -26,7 +27,15 @@ class Tracer:
     def __init__(self, module: mlir.Module) -> None:
         arguments = list(mlir.function(module).arguments)
         weights = scan(read_signature(module)).weights
-        self.weights = {arguments[p.index]: p for p in weights if p.type.dtype in FLOATS}
+        self.weights = {arguments[p.index]: p for p in weights if p.type.dtype in (*FLOATS, "ui8")}
+
+    def stored(self, value: mlir.Value, format: Format) -> Part | None:
+        """A quantised weight, which a marked op takes straight from its parameter."""
+        if (parameter := self.weights.get(value)) is None or parameter.type.dtype != "ui8":
+            return None
+        shape = [*format.shape_of(parameter.type.shape)]
+        part = {"name": parameter.name, "steps": [], "dtype": "f32", "shape": shape}
+        return part | {"format": format.name}
 
     def part(self, value: mlir.Value) -> Part | None:
         type, op = mlir.type_of(value), mlir.producer(value)
@@ -100,6 +109,12 @@ def dtype_of(recipe: Matrix) -> str:
     return dtypes.pop() if len(dtypes) == 1 else "f32"
 
 
+def format_of(recipe: Matrix) -> Format | None:
+    """The format in which all its parts are stored, if there is one."""
+    name, *others = {part.get("format") for part in recipe["parts"]}
+    return format_named(name) if name and not others else None
+
+
 def shape_of(recipe: Matrix, lanes: int) -> tuple[int, ...]:
     sizes = [part["shape"][0] for part in recipe["parts"]]
     outputs = 2 * math.ceil(sizes[0] / lanes) * lanes if recipe["gated"] else sum(sizes)
@@ -122,9 +137,23 @@ def make(recipe: Matrix, fetch: Fetch, lanes: int, dtype: str) -> np.ndarray:
     return result
 
 
+def make_stored(recipe: Matrix, fetch: Fetch, lanes: int, format: Format) -> np.ndarray:
+    """Like `make`, but each row stays in its blocks."""
+    parts = [
+        part | {"format": None, "shape": format.stored_shape(part["shape"])}
+        for part in recipe["parts"]
+    ]
+    return make(recipe | {"parts": parts}, fetch, lanes, "ui8")
+
+
 def _make_part(part: Part, fetch: Fetch) -> np.ndarray:
     array = np.zeros(part["shape"]) if part["name"] is None else fetch(part["name"])
-    for kind, how in part["steps"]:
+    steps = part["steps"]
+    if format := part.get("format"):
+        if steps and steps[0][0] == "index":  # one expert is widened, and not all
+            array, steps = array[steps[0][1]], steps[1:]
+        array = format_named(format).widen(array)
+    for kind, how in steps:
         match kind:
             case "astype":
                 array = array.astype(DTYPES[how])

@@ -1,0 +1,83 @@
+import gguf
+import jax
+import numpy as np
+import pytest
+
+from hloserve.hlo_tools.formats import format_named
+from hloserve.hlo_tools.ops import Mark, Op
+from hloserve.kernels.cpu.library import supported_builds
+from hloserve.kernels.cpu.stored import quantize
+from tests.kernels.harness import Kernel
+from tests.quantized import GGUF_TYPES, random_rows
+
+OTHERS = ["u4x128_f16_zero", "u4x32_bf16", "u8x64_f32_zero", "e4m3x128_f32", "int4", "int8"]
+# The quick tests take each reader on the best build. The slow ones take every format on all.
+READERS = {"Q2_K", "Q3_K", "Q4_K", "Q5_0", "Q6_K", "Q8_0", "IQ4_XS", "MXFP4", "e4m3x128_f32"}
+CASES = [
+    pytest.param(
+        name,
+        build,
+        marks=[] if name in READERS and build == supported_builds()[-1] else [pytest.mark.slow],
+    )
+    for name in GGUF_TYPES + OTHERS
+    for build in supported_builds()
+]
+
+
+def linear(name):
+    return Mark(Op.LINEAR, formats={"weight": name})
+
+
+def relative_error(actual, expected):
+    return np.sqrt(np.mean((actual - expected) ** 2) / np.mean(expected**2))
+
+
+@pytest.mark.parametrize("name", GGUF_TYPES)
+def test_blocks_widen_to_the_values_that_gguf_gives_them(name):
+    rows = random_rows(name, (5, 512), np.random.default_rng(0))
+    expected = gguf.dequantize(rows, gguf.GGMLQuantizationType[name])
+    np.testing.assert_array_equal(format_named(name).widen(rows), expected)
+    np.testing.assert_array_equal(jax.jit(format_named(name).widen)(rows), expected)
+
+
+@pytest.mark.parametrize(("name", "build"), CASES)
+def test_a_matrix_keeps_its_values_and_size_and_a_row_its_bits(name, build):
+    format, random = format_named(name), np.random.default_rng(1)
+    inputs = 2304 + format.block  # several of the kernel's blocks, and maybe some padding
+    rows = random_rows(name, (93, inputs), random)
+    weight, x = format.widen(rows), random.normal(size=(23, inputs)).astype(np.float32)
+    x[:2] = np.sign(weight[:2]) * [[1], [-1]]  # the largest sums
+    x[-2, 77] = np.nan
+
+    kernel = Kernel(linear(name), [x, rows], build)
+    whole, is_nan = kernel(x), np.isnan(x).any(axis=1)
+    assert (np.isnan(whole) == is_nan[:, None]).all()
+    for actual, row in zip(whole[~is_nan], x[~is_nan].astype(float), strict=True):
+        assert relative_error(actual, weight @ row) < (1e-5 if format.is_float else 0.015)
+    assert kernel.packed_bytes < 1.05 * rows.nbytes * 96 / 93
+    for count, threads in [(1, 3), (int(random.integers(2, 7)), 1)]:
+        few = Kernel(linear(name), [x[-count:], rows], build, threads)(x[-count:])
+        np.testing.assert_array_equal(few, whole[-count:])
+
+    ids = np.arange(len(rows), dtype=np.int32)
+    table = Kernel(Mark(Op.EMBEDDING, formats={"table": name}), [rows, ids], build)(rows, ids)
+    np.testing.assert_allclose(table, weight, rtol=0, atol=1e-6 if format.is_turned else 0)
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q6_K", "Q8_0"])
+def test_extreme_codes_do_not_overflow(build, name):
+    format = format_named(name)
+    rows = np.repeat(np.uint8([[0], [255], [127], [128]]), format.block_bytes, axis=1)
+    format.unpack(rows).scales[:] = 1
+    x = np.repeat(np.float32([[1], [-1]]), format.block, axis=1)
+    actual = Kernel(linear(name), [x, rows], build)(x)
+    np.testing.assert_allclose(actual, x @ format.widen(rows).T, rtol=1e-5, atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["int4", "int8"])
+def test_weights_quantised_for_a_bundle_give_the_bits_of_those_quantised_at_load(name):
+    random, build = np.random.default_rng(2), supported_builds()[-1]
+    x, weight = (random.normal(size=(n, 192)).astype(np.float32) for n in (3, 37))
+    stored = Kernel(linear(name), [x, quantize(weight, name)], build)(x)
+    at_load = Kernel(Mark(Op.LINEAR), [x, weight], build, quantization=name)(x)
+    np.testing.assert_array_equal(stored, at_load)
