@@ -60,7 +60,7 @@ def local_folder(model: str | Path) -> Path | None:
         return Path(path).resolve()
     if os.path.isfile(path):  # noqa: PTH113
         raise HloserveError(
-            f"the model {model} is a file; give a .gguf file, or the folder of a checkpoint or a bundle"
+            f"the model {model} is a file; give the folder of a checkpoint or a bundle, or a .gguf"
         )
     if isinstance(model, Path) or not _HUB_ID.fullmatch(model):
         raise HloserveError(
