@@ -5,10 +5,18 @@ from typing import Any, Literal
 
 from hloserve.common.errors import HloserveError
 from hloserve.models.flax_nnx import nnx
-from hloserve.models.layers.architecture import Architecture, Rules
+from hloserve.models.layers.architecture import (
+    Architecture,
+    Gguf,
+    Rules,
+)
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP, Experts, SigmoidMixture
 from hloserve.models.layers.fields import Count, Factor, Size
+from hloserve.models.layers.gguf_keys import (
+    SIGMOID,
+    Metadata,
+)
 from hloserve.models.layers.latent_attention import LatentAttention, LatentConfig
 
 _GLM = {"moe_intermediate_size": 1536, "n_routed_experts": 64, "routed_scaling_factor": 1.8}
@@ -84,5 +92,40 @@ def rules(config: DeepseekV3Config) -> Rules:
     }
 
 
+def gguf_fields(file: Metadata) -> dict[str, Any]:
+    if file.get("expert_gating_func", SIGMOID) != SIGMOID or not file.has("exp_probs_b.bias"):
+        raise HloserveError("its experts are routed as DeepSeek-V2's, which is not implemented")
+    turned, tenth = file["rope.dimension_count"], file.get("rope.scaling.yarn_log_multiplier")
+    strengths = dict.fromkeys(("mscale", "mscale_all_dim"), tenth and 10 * tenth)
+    return {
+        "partial_rotary_factor": 1,
+        "rope_parameters": file.rope() | strengths,
+        "q_lora_rank": file.get("attention.q_lora_rank"),
+        "kv_lora_rank": file["attention.kv_lora_rank"],
+        "qk_rope_head_dim": turned,
+        "qk_nope_head_dim": file["attention.key_length_mla"] - turned,
+        "v_head_dim": file["attention.value_length_mla"],
+        "first_k_dense_replace": file["leading_dense_block_count"],
+        "moe_intermediate_size": file["expert_feed_forward_length"],
+        "n_routed_experts": file["expert_count"],
+        "n_shared_experts": file["expert_shared_count"],
+        "num_experts_per_tok": file["expert_used_count"],
+        "n_group": file.get("expert_group_count") or 1,
+        "topk_group": file.get("expert_group_used_count") or 1,
+        "norm_topk_prob": file.get("expert_weights_norm", False),
+        "routed_scaling_factor": file.get("expert_weights_scale") or 1,
+    }
+
+
+def gguf_rules(config: DeepseekV3Config) -> Rules:
+    return {
+        r"attn_(q|kv)_a_norm": r"self_attn.\1_a_layernorm",
+        r"attn_(q_[ab])": r"self_attn.\1_proj",
+        "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+        r"attn_([kv]_b)\.weight": r"self_attn.\1_proj",
+    }
+
+
 NAMES = {"deepseek_v3": "DeepseekV3ForCausalLM", "glm4_moe_lite": "Glm4MoeLiteForCausalLM"}
-ARCHITECTURE = Architecture(NAMES, DeepseekV3Config, build, rules)
+GGUF = Gguf("deepseek2", "deepseek_v3", gguf_fields, gguf_rules)
+ARCHITECTURE = Architecture(NAMES, DeepseekV3Config, build, rules, gguf=[GGUF])

@@ -1,13 +1,20 @@
 """Gemma 2: norms around each branch, a window in every other layer, and soft caps."""
 
+from typing import Any
+
 from pydantic import Field
 
-from hloserve.models.layers.architecture import Architecture
+from hloserve.models.layers.architecture import (
+    Architecture,
+    Gguf,
+    Rules,
+)
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.config import Activation
 from hloserve.models.layers.decoder import Decoder, Layer, SandwichLayer
 from hloserve.models.layers.feed_forward import MLP
 from hloserve.models.layers.fields import Factor, Size
+from hloserve.models.layers.gguf_keys import SANDWICH_NAMES, Metadata, less_one
 from hloserve.models.layers.windows import WindowedConfig
 
 
@@ -46,4 +53,20 @@ def build(config: Gemma2Config) -> Decoder:
     return Decoder(config, layers, embedding_scale=scale, soft_cap=cap)
 
 
-ARCHITECTURE = Architecture({"gemma2": "Gemma2ForCausalLM"}, Gemma2Config, build)
+def gguf_fields(file: Metadata) -> dict[str, Any]:
+    # No key holds the scale. Only the 27B model, of 46 layers, does not take it from its heads.
+    size = file["embedding_length"] // file["attention.head_count"]
+    return file.windows() | {
+        "query_pre_attn_scalar": size if len(file.layers) == 46 else file["attention.key_length"],
+        **file.fields(
+            **{f"{x}_logit_softcapping": f"{x}_logit_softcapping" for x in ("attn", "final")}
+        ),
+    }
+
+
+def gguf_rules(config: Gemma2Config) -> Rules:
+    return {r"norm\.weight": less_one, **SANDWICH_NAMES}
+
+
+GGUF = Gguf("gemma2", "gemma2", gguf_fields, gguf_rules)
+ARCHITECTURE = Architecture({"gemma2": "Gemma2ForCausalLM"}, Gemma2Config, build, gguf=[GGUF])

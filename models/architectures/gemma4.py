@@ -11,13 +11,19 @@ from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
 from hloserve.models.flax_nnx import nnx
-from hloserve.models.layers.architecture import Architecture, Rules, Wrapper
+from hloserve.models.layers.architecture import (
+    Architecture,
+    Gguf,
+    Rules,
+    Wrapper,
+)
 from hloserve.models.layers.basic import Linear, weight, wide
 from hloserve.models.layers.config import DecoderConfig
 from hloserve.models.layers.context import Context
 from hloserve.models.layers.decoder import Decoder, SandwichLayer
 from hloserve.models.layers.feed_forward import MLP, Experts
 from hloserve.models.layers.fields import Count, Factor, Size
+from hloserve.models.layers.gguf_keys import SANDWICH_NAMES, Metadata
 from hloserve.models.layers.layer_inputs import LayerInputGate, LayerInputs
 from hloserve.models.layers.rope import Rope
 from hloserve.models.layers.shared_attention import SharingAttention
@@ -160,7 +166,57 @@ def rules(config: Gemma4Config) -> Rules:
     }
 
 
+def gguf_fields(file: Metadata) -> dict[str, Any]:
+    slides, heads = map(
+        file.per_layer, ("attention.sliding_window_pattern", "attention.head_count_kv")
+    )
+    inner, size = file.per_layer("feed_forward_length"), file["attention.key_length_swa"]
+    if file.get("rope.dimension_count_swa", size) != size:
+        raise HloserveError(
+            "rope.dimension_count_swa is less than a head, which is not implemented"
+        )
+    wide = {"head_dim": file["attention.key_length"]}
+    local = file.fields(rope_theta="rope.freq_base_swa")
+    return file.windows() | {
+        "intermediate_size": inner[0],
+        "use_double_wide_mlp": inner[-1] != inner[0],
+        "head_dim": size,
+        "num_key_value_heads": heads[0],
+        "per_layer_config": {
+            i: {"num_key_value_heads": heads[i]} | ({} if slides[i] else wide) for i in file.layers
+        },
+        "attention_k_eq_v": f"blk.{slides.index(False)}.attn_v.weight" not in file.shapes,
+        "rope_parameters": {"full_attention": file.rope(), "sliding_attention": local},
+        "final_logit_softcapping": file.get("final_logit_softcapping") or None,
+        "vocab_size_per_layer_input": file.shapes.get("per_layer_token_embd.weight", [None])[0],
+        "hidden_size_per_layer_input": file["embedding_length_per_layer_input"],
+        "enable_moe_block": file.has("ffn_gate_inp.weight"),
+        "top_k_experts": file.get("expert_used_count") or None,
+        "moe_intermediate_size": file.get("expert_feed_forward_length") or None,
+        **file.fields(
+            num_kv_shared_layers="attention.shared_kv_layers", num_experts="expert_count"
+        ),
+    }
+
+
+def gguf_rules(config: Gemma4Config) -> Rules:
+    borrowers = "|".join(map(str, filter(config.borrows, range(config.num_hidden_layers))))
+    return SANDWICH_NAMES | {
+        rf"^blk\.({borrowers})\.attn_[kv][._]": None,
+        "per_layer_token_embd": "per_layer.table",
+        r"per_layer_proj_norm|(?<=\.)post_norm": "per_layer.norm",
+        r"per_layer_model_proj|(?<=\.)proj(?=\.)": "per_layer.projection",
+        "inp_gate": "per_layer.gate",
+        r"layer_output_scale\.weight": "layer_scalar",
+        r"ffn_gate_inp\.scale": "router.scale",
+        r"ffn_down_exps\.scale": "router.per_expert_scale",
+        "ffn_gate_inp": "router.proj",
+        r"ffn_(\w+)_exps\.weight": r"experts.\1_proj",
+    }
+
+
 WRAPPERS = {"gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text", True)}
+GGUF = Gguf("gemma4", "gemma4_text", gguf_fields, gguf_rules)
 ARCHITECTURE = Architecture(
-    {"gemma4_text": "Gemma4ForCausalLM"}, Gemma4Config, Gemma4, rules, WRAPPERS
+    {"gemma4_text": "Gemma4ForCausalLM"}, Gemma4Config, Gemma4, rules, WRAPPERS, gguf=[GGUF]
 )

@@ -1,6 +1,6 @@
 """GPT-2: LayerNorm, learned positions and an MLP with no gate."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -9,13 +9,19 @@ from pydantic import AliasChoices, Field
 
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models.flax_nnx import nnx
-from hloserve.models.layers.architecture import Architecture, Rules, split_rows
+from hloserve.models.layers.architecture import (
+    Architecture,
+    Gguf,
+    Rules,
+    split_rows,
+)
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.basic import Embedding, LayerNorm, Linear
 from hloserve.models.layers.config import DecoderConfig
 from hloserve.models.layers.context import Context
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.fields import Size
+from hloserve.models.layers.gguf_keys import Metadata
 
 
 class GPT2Config(DecoderConfig):
@@ -83,4 +89,19 @@ def rules(config: GPT2Config) -> Rules:
     }
 
 
-ARCHITECTURE = Architecture({"gpt2": "GPT2LMHeadModel"}, GPT2Config, GPT2, rules)
+def gguf_fields(file: Metadata) -> dict[str, Any]:
+    epsilon, size = file["attention.layer_norm_epsilon"], file["feed_forward_length"]
+    return {"layer_norm_epsilon": epsilon, "n_inner": size, "mlp_bias": False}
+
+
+def gguf_rules(config: GPT2Config) -> Rules:
+    return {
+        "attn_qkv": split_rows({f"attn_{x}": config.hidden_size for x in "qkv"}),
+        "ffn_up": "mlp.c_fc",
+        "ffn_down": "mlp.c_proj",
+        "position_embd": "wpe",
+    }
+
+
+GGUF = Gguf("gpt2", "gpt2", gguf_fields, gguf_rules)
+ARCHITECTURE = Architecture({"gpt2": "GPT2LMHeadModel"}, GPT2Config, GPT2, rules, gguf=[GGUF])

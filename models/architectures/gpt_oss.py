@@ -5,11 +5,16 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
 
-from hloserve.models.layers.architecture import Architecture, Rules
+from hloserve.models.layers.architecture import (
+    Architecture,
+    Gguf,
+    Rules,
+)
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import Experts, MixtureOfExperts
 from hloserve.models.layers.fields import Count, Size
+from hloserve.models.layers.gguf_keys import Metadata
 from hloserve.models.layers.rope import Rope
 from hloserve.models.layers.windows import WindowedConfig
 
@@ -73,4 +78,26 @@ def rules(config: GptOssConfig) -> Rules:
     }
 
 
-ARCHITECTURE = Architecture({"gpt_oss": "GptOssForCausalLM"}, GptOssConfig, build, rules)
+def gguf_fields(file: Metadata) -> dict[str, Any]:
+    rope = file.rope()
+    return file.windows() | {
+        "intermediate_size": file["expert_feed_forward_length"],
+        "num_local_experts": file["expert_count"],
+        "num_experts_per_tok": file["expert_used_count"],
+        "rope_parameters": rope | ({"truncate": False} if rope.get("rope_type") == "yarn" else {}),
+    }
+
+
+def gguf_rules(config: GptOssConfig) -> Rules:
+    names = enumerate(("gate", "up", "down"))
+    return {
+        "post_attention_norm": "ffn_norm",
+        r"attn_sinks\.weight": "self_attn.sinks",
+        **{rf"ffn_{name}_exps\.bias": f"mlp.experts.biases.{i}" for i, name in names},
+    }
+
+
+GGUF = Gguf("gpt-oss", "gpt_oss", gguf_fields, gguf_rules)
+ARCHITECTURE = Architecture(
+    {"gpt_oss": "GptOssForCausalLM"}, GptOssConfig, build, rules, gguf=[GGUF]
+)

@@ -1,16 +1,24 @@
 """Granite: multipliers throughout. Granite 4 adds Mamba-2 layers and experts."""
 
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 from pydantic import AliasChoices, Field
 
 from hloserve.models.flax_nnx import nnx
-from hloserve.models.layers.architecture import Architecture, Rules, split_rows
+from hloserve.models.layers.architecture import (
+    Architecture,
+    Gguf,
+    Rules,
+    split_rows,
+    unpaired_heads,
+)
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.config import DecoderConfig
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP, Experts, MixtureOfExperts
 from hloserve.models.layers.fields import Count, Factor, Size
+from hloserve.models.layers.gguf_keys import STATE_NAMES, Metadata
 from hloserve.models.layers.mamba import Mamba, MambaConfig
 
 
@@ -96,5 +104,46 @@ def rules(config: GraniteConfig) -> Rules:
     }
 
 
+def gguf_fields(file: Metadata) -> dict[str, Any]:
+    heads, hidden = file.per_layer("attention.head_count_kv"), file["embedding_length"]
+    shared, experts = file.get("expert_shared_feed_forward_length"), file.get("expert_count", 0)
+    return {
+        "num_key_value_heads": max(heads) or None,
+        "layer_types": file.layer_types(heads, "attention", "mamba"),
+        "position_embedding_type": "rope" if file.get("rope.scaling.finetuned", True) else "nope",
+        "attention_multiplier": file.get("attention.scale")
+        or (hidden // file["attention.head_count"]) ** -0.5,
+        "intermediate_size": (not experts and shared) or file["feed_forward_length"],
+        "shared_intermediate_size": shared or file["feed_forward_length"],
+        "num_local_experts": experts,
+        "mamba_expand": file.get("ssm.inner_size", hidden) // hidden,
+        "mamba_conv_bias": file.has("ssm_conv1d.bias"),
+        **file.fields(
+            embedding_multiplier="embedding_scale",
+            residual_multiplier="residual_scale",
+            logits_scaling="logit_scale",
+            num_experts_per_tok="expert_used_count",
+            mamba_n_heads="ssm.time_step_rank",
+            mamba_n_groups="ssm.group_count",
+            mamba_d_state="ssm.state_size",
+            mamba_d_conv="ssm.conv_kernel",
+        ),
+    }
+
+
+def gguf_rules(config: GraniteConfig) -> Rules:
+    return {
+        **unpaired_heads(config),
+        **STATE_NAMES,
+        "ssm_in": split_rows({f"self_attn.{n}": size for n, size in config.mamba_sizes.items()}),
+        "ssm_d$": {"self_attn.D": np.ravel},
+        r"ssm_norm\.weight": {"self_attn.norm": np.ravel},
+    }
+
+
 NAMES = {"granite": "GraniteForCausalLM", "granitemoehybrid": "GraniteMoeHybridForCausalLM"}
-ARCHITECTURE = Architecture(NAMES, GraniteConfig, build, rules)
+GGUF = [
+    Gguf("granite", "granite", gguf_fields, gguf_rules),
+    Gguf("granitehybrid", "granitemoehybrid", gguf_fields, gguf_rules),
+]
+ARCHITECTURE = Architecture(NAMES, GraniteConfig, build, rules, gguf=GGUF)

@@ -1,14 +1,21 @@
 """LFM2: a gated short convolution in most layers. Its MoE form routes by a sigmoid."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from pydantic import AliasChoices, Field
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models.flax_nnx import nnx
-from hloserve.models.layers.architecture import NUMBERED_MATRICES, Architecture, Rules
+from hloserve.models.layers.architecture import (
+    NUMBERED_MATRICES,
+    Architecture,
+    Gguf,
+    Rules,
+)
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.basic import Linear
 from hloserve.models.layers.config import DecoderConfig
@@ -17,6 +24,10 @@ from hloserve.models.layers.convolution import CausalConvolution, taps_first
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP, Experts, SigmoidMixture
 from hloserve.models.layers.fields import Count, Factor, Size
+from hloserve.models.layers.gguf_keys import (
+    SIGMOID,
+    Metadata,
+)
 
 
 class Lfm2Config(DecoderConfig):
@@ -119,5 +130,39 @@ def rules(config: Lfm2Config) -> Rules:
     }
 
 
+def gguf_fields(file: Metadata) -> dict[str, Any]:
+    heads = file.per_layer("attention.head_count_kv")
+    if file.get("expert_gating_func", SIGMOID) != SIGMOID:
+        raise HloserveError("expert_gating_func is not a sigmoid, which is not implemented")
+    return {
+        "num_key_value_heads": max(heads) or 1,
+        "layer_types": file.layer_types(heads, "full_attention", "conv"),
+        "block_auto_adjust_ff_dim": False,
+        "conv_bias": file.has("shortconv.conv.bias"),
+        "use_expert_bias": file.has("exp_probs_b.bias"),
+        **file.fields(
+            norm_eps="attention.layer_norm_rms_epsilon",
+            conv_L_cache="shortconv.l_cache",
+            num_dense_layers="leading_dense_block_count",
+            num_experts="expert_count",
+            num_experts_per_tok="expert_used_count",
+            moe_intermediate_size="expert_feed_forward_length",
+        ),
+    }
+
+
+def gguf_rules(config: Lfm2Config) -> Rules:
+    return {
+        "shortconv": "self_attn",
+        r"conv\.weight": {"conv.weight": np.transpose},
+        "out_proj": "o_proj",
+        "token_embd_norm": "output_norm",
+    }
+
+
 NAMES = {"lfm2": "Lfm2ForCausalLM", "lfm2_moe": "Lfm2MoeForCausalLM"}
-ARCHITECTURE = Architecture(NAMES, Lfm2Config, build, rules)
+GGUF = [
+    Gguf("lfm2", "lfm2", gguf_fields, gguf_rules),
+    Gguf("lfm2moe", "lfm2_moe", gguf_fields, gguf_rules),
+]
+ARCHITECTURE = Architecture(NAMES, Lfm2Config, build, rules, gguf=GGUF)

@@ -6,12 +6,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from hloserve.models.layers.architecture import Architecture, Wrapper
+from hloserve.models.layers.architecture import (
+    Architecture,
+    Gguf,
+    Wrapper,
+    unpaired_heads,
+)
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.context import Context
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP
 from hloserve.models.layers.fields import Size
+from hloserve.models.layers.gguf_keys import Metadata
 from hloserve.models.layers.windows import WindowedConfig
 
 _YARN = {
@@ -64,9 +70,19 @@ def build(config: MistralConfig) -> Decoder:
     )
 
 
+def gguf_fields(file: Metadata) -> dict[str, Any]:
+    rope, strength = file.rope(), file.get("rope.scaling.yarn_log_multiplier")
+    return file.windows() | {
+        "llama_4_scaling_beta": file.get("attention.temperature_scale"),
+        "rope_parameters": rope | {"mscale": strength, "mscale_all_dim": strength},
+    }
+
+
+GGUF = Gguf("mistral3", "mistral", gguf_fields, unpaired_heads)
 ARCHITECTURE = Architecture(
     {"mistral": "MistralForCausalLM", "ministral3": "Ministral3ForCausalLM"},
     MistralConfig,
     build,
     wrappers={"mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral", True)},
+    gguf=[GGUF],
 )

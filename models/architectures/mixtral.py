@@ -1,12 +1,21 @@
 """Mixtral: experts in every layer."""
 
+from typing import Any
+
 from pydantic import AliasChoices, Field
 
-from hloserve.models.layers.architecture import NUMBERED_MATRICES, Architecture, Rules
+from hloserve.models.layers.architecture import (
+    NUMBERED_MATRICES,
+    Architecture,
+    Gguf,
+    Rules,
+    unpaired_heads,
+)
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import Experts, MixtureOfExperts
 from hloserve.models.layers.fields import Count, Size
+from hloserve.models.layers.gguf_keys import Metadata
 from hloserve.models.layers.windows import WindowedConfig
 
 
@@ -40,4 +49,12 @@ def rules(config: MixtralConfig) -> Rules:
     return {"block_sparse_moe": "mlp", **NUMBERED_MATRICES}
 
 
-ARCHITECTURE = Architecture({"mixtral": "MixtralForCausalLM"}, MixtralConfig, build, rules)
+def gguf_fields(file: Metadata) -> dict[str, Any]:
+    experts = {"num_local_experts": "expert_count", "num_experts_per_tok": "expert_used_count"}
+    return file.fields(**experts)
+
+
+GGUF = Gguf("llama", "mixtral", gguf_fields, unpaired_heads, needs="expert_count")
+ARCHITECTURE = Architecture(
+    {"mixtral": "MixtralForCausalLM"}, MixtralConfig, build, rules, gguf=[GGUF]
+)

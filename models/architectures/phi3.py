@@ -5,11 +5,17 @@ from typing import Any
 
 from pydantic import Field
 
-from hloserve.models.layers.architecture import Architecture, Rules, split_rows
+from hloserve.models.layers.architecture import (
+    Architecture,
+    Gguf,
+    Rules,
+    split_rows,
+)
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP
 from hloserve.models.layers.fields import Size
+from hloserve.models.layers.gguf_keys import Metadata
 from hloserve.models.layers.rope import Rope
 from hloserve.models.layers.windows import WindowedConfig
 
@@ -45,4 +51,18 @@ def rules(config: Phi3Config) -> Rules:
     }
 
 
-ARCHITECTURE = Architecture({"phi3": "Phi3ForCausalLM"}, Phi3Config, build, rules)
+def gguf_fields(file: Metadata) -> dict[str, Any]:
+    rope, factor = file.rope(), file.get("rope.scaling.attn_factor")
+    if "rope_factors_long.weight" in file.shapes:
+        sets = {f"{x}_factor": file.numbers(f"rope_factors_{x}.weight") for x in ("short", "long")}
+        rope |= sets | {"rope_type": "longrope", "attention_factor": factor}
+    original = file.fields(original_max_position_embeddings="rope.scaling.original_context_length")
+    return file.windows() | original | {"rope_parameters": rope}
+
+
+def gguf_rules(config: Phi3Config) -> Rules:
+    return {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj", **rules(config)}
+
+
+GGUF = Gguf("phi3", "phi3", gguf_fields, gguf_rules, strips_after_controls=True)
+ARCHITECTURE = Architecture({"phi3": "Phi3ForCausalLM"}, Phi3Config, build, rules, gguf=[GGUF])

@@ -9,7 +9,13 @@ from jax import Array
 
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models.flax_nnx import nnx
-from hloserve.models.layers.architecture import Architecture, Rules, Wrapper, split_rows
+from hloserve.models.layers.architecture import (
+    Architecture,
+    Gguf,
+    Rules,
+    Wrapper,
+    split_rows,
+)
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.basic import Linear
 from hloserve.models.layers.convolution import taps_first
@@ -17,6 +23,7 @@ from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP, Experts, MixtureOfExperts
 from hloserve.models.layers.fields import Count, Size
 from hloserve.models.layers.gated_delta import GatedDelta, GatedDeltaConfig
+from hloserve.models.layers.gguf_keys import STATE_NAMES, Metadata, less_one
 
 _MOE = {"num_key_value_heads": 2, "intermediate_size": 5632, "num_experts": 256}
 _DEFAULTS = {
@@ -118,6 +125,46 @@ def rules(config: Qwen35Config) -> Rules:
     }
 
 
+def gguf_fields(file: Metadata, is_tiled: bool = True) -> dict[str, Any]:
+    file.get("rope.dimension_sections")  # for text, all three axes agree
+    flags, heads = file.get("attention.recurrent_layers"), file["ssm.time_step_rank"]
+    return {
+        "layer_types": flags and file.layer_types(flags, "linear_attention", "full_attention"),
+        "linear_heads_are_tiled": is_tiled,
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": file["ssm.inner_size"] // heads,
+        "num_experts": file.get("expert_count", 0),
+        "mlp_only_layers": [i for i in file.layers if f"blk.{i}.ffn_up.weight" in file.shapes],
+        **file.fields(
+            full_attention_interval="full_attention_interval",
+            linear_conv_kernel_dim="ssm.conv_kernel",
+            linear_key_head_dim="ssm.state_size",
+            linear_num_key_heads="ssm.group_count",
+            num_experts_per_tok="expert_used_count",
+            moe_intermediate_size="expert_feed_forward_length",
+            shared_expert_intermediate_size="expert_shared_feed_forward_length",
+        ),
+    }
+
+
+def gguf_rules(config: Qwen35Config) -> Rules:
+    fused = rules(config)
+    return STATE_NAMES | {
+        r"(?<!ssm_)norm\.weight": less_one,
+        "post_attention_norm": "ffn_norm",
+        r"attn_q(?=\.)": "self_attn.q_proj",
+        "q_proj": fused["q_proj"],
+        "attn_qkv": "self_attn.in_proj_qkv",
+        "attn_gate": "self_attn.in_proj_z",
+        r"ssm_(a(?=lpha)|b(?=eta)|ba)\w*": r"self_attn.in_proj_\1",
+        "ssm_in": "self_attn.in_proj_qkvz",
+        "in_proj_qkvz": fused["in_proj_qkvz"],
+        "in_proj_ba": fused["in_proj_ba"],
+        "ssm_norm": "self_attn.norm",
+        "ffn_gate_inp_shexp": {"mlp.shared_experts.gate": lambda a: a.reshape(1, -1)},
+    }
+
+
 NAMES = {
     "qwen3_5_text": "Qwen3_5ForCausalLM",
     "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
@@ -127,4 +174,9 @@ WRAPPERS = {
     "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text", False),
     "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", False),
 }
-ARCHITECTURE = Architecture(NAMES, Qwen35Config, build, rules, WRAPPERS)
+GGUF = [
+    Gguf("qwen35", "qwen3_5_text", gguf_fields, gguf_rules),
+    Gguf("qwen35moe", "qwen3_5_moe_text", gguf_fields, gguf_rules),
+    Gguf("qwen3next", "qwen3_next", lambda file: gguf_fields(file, is_tiled=False), gguf_rules),
+]
+ARCHITECTURE = Architecture(NAMES, Qwen35Config, build, rules, WRAPPERS, gguf=GGUF)

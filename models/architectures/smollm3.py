@@ -1,6 +1,6 @@
 """SmolLM3: Llama's shape, with no rotary positions in some layers."""
 
-from hloserve.models.layers.architecture import Architecture
+from hloserve.models.layers.architecture import Architecture, Gguf, unpaired_heads
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP
@@ -42,4 +42,5 @@ def build(config: SmolLM3Config) -> Decoder:
     return Decoder(config, [layer(index) for index in range(config.num_hidden_layers)])
 
 
-ARCHITECTURE = Architecture({"smollm3": "SmolLM3ForCausalLM"}, SmolLM3Config, build)
+GGUF = Gguf("smollm3", "smollm3", rules=unpaired_heads)
+ARCHITECTURE = Architecture({"smollm3": "SmolLM3ForCausalLM"}, SmolLM3Config, build, gguf=[GGUF])

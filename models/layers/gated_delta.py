@@ -25,6 +25,7 @@ class GatedDeltaConfig(DecoderConfig):
     linear_value_head_dim: Size = 128
     linear_num_key_heads: Size = 16
     linear_num_value_heads: Size = 32
+    linear_heads_are_tiled: bool = False  # value heads take the key heads in turn, not in runs
 
     def check(self) -> None:
         super().check()
@@ -39,6 +40,7 @@ class GatedDelta(nnx.Module):
         hidden, heads = config.hidden_size, config.linear_num_value_heads
         self.key_dim, self.value_dim = config.linear_key_head_dim, config.linear_value_head_dim
         self.keys, values = config.linear_num_key_heads * self.key_dim, heads * self.value_dim
+        self.tiles = heads // config.linear_num_key_heads if config.linear_heads_are_tiled else 1
         self.in_proj_qkv = Linear(hidden, 2 * self.keys + values, Shard.COLUMN)
         self.in_proj_z = Linear(hidden, values, Shard.COLUMN)
         self.in_proj_a = Linear(hidden, heads, Shard.NONE)
@@ -53,6 +55,8 @@ class GatedDelta(nnx.Module):
         tokens, mixed = x.shape[0], jax.nn.silu(self.conv1d(self.in_proj_qkv(x), context))
         q, k, v = jnp.split(mixed, [self.keys, 2 * self.keys], axis=1)
         q, k = q.reshape(tokens, -1, self.key_dim), k.reshape(tokens, -1, self.key_dim)
+        if self.tiles > 1:
+            q, k = (jnp.concatenate([each] * self.tiles, axis=1) for each in (q, k))
         v = v.reshape(tokens, -1, self.value_dim)
         time = jax.nn.softplus(self.in_proj_a(x) + wide(self.dt_bias))
         decay, rate = jnp.exp(-jnp.exp(wide(self.A_log)) * time), jax.nn.sigmoid(self.in_proj_b(x))

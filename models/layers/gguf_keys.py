@@ -1,6 +1,6 @@
 """What GGUF calls the settings and the tensors that most families have."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from hloserve.common.errors import HloserveError
 
 MAX_LAYERS = 1024
+SIGMOID = 2  # as an `expert_gating_func`
 
 USUAL_NAMES = {
     r"^blk\.": "layers.",
@@ -25,6 +26,19 @@ USUAL_NAMES = {
     r"\.ffn_(gate|up|down|gate_up)_exps\.weight": r".mlp.experts.\1_proj",
     r"\.ffn_gate_inp\.": ".mlp.gate.",
     r"\.exp_probs_b\.bias": ".mlp.expert_bias",
+}
+SANDWICH_NAMES = {
+    r"\.post_attention_norm\.": ".post_attention_layernorm.",
+    r"\.(ffn|pre_ffw)_norm": ".pre_feedforward_layernorm",
+    r"\.post_ffw_norm": ".post_feedforward_layernorm",
+}
+STATE_NAMES: dict[str, Any] = {
+    r"\.ssm_a$": lambda decay: np.log(-decay),
+    r"ssm_a\Z": {"self_attn.A_log": np.ravel},
+    r"ssm_conv1d\.weight": {"self_attn.conv1d.weight": np.transpose},
+    r"ssm_conv1d": "self_attn.conv1d",
+    r"ssm_dt\.bias": "self_attn.dt_bias",
+    r"ssm_out": "self_attn.out_proj",
 }
 _USUAL_FIELDS = {
     "hidden_size": "embedding_length",
@@ -45,7 +59,13 @@ _ROPE_FIELDS = {
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
 # The tensors' shapes say these again, or they change no result.
-_HARMLESS = {"vocab_size", "attention.value_length", "rope.scaling.finetuned", "attention.causal"}
+_HARMLESS = {"vocab_size", "attention.value_length", "rope.scaling.finetuned", "pooling_type"}
+_HARMLESS |= {"attention.value_length_swa"}
+
+
+def less_one(weight: np.ndarray) -> np.ndarray:
+    """Where a family adds one to a norm's weight, the file has that sum."""
+    return weight - 1
 
 
 class Metadata:
@@ -96,6 +116,17 @@ class Metadata:
     def per_layer(self, key: str) -> list[Any]:
         value = self[key]
         return [value[i] if isinstance(value, list) else value for i in self.layers]
+
+    def layer_types(self, flags: Iterable[Any], true: str, false: str) -> list[str]:
+        return [true if flag else false for _, flag in zip(self.layers, flags, strict=False)]
+
+    def windows(self) -> dict[str, Any]:
+        """The fields that say which layers see how far."""
+        fields = {"sliding_window": self.get("attention.sliding_window")}
+        if isinstance(flags := self.get("attention.sliding_window_pattern"), int):
+            flags = [(layer + 1) % flags for layer in self.layers]
+        types = flags and self.layer_types(flags, "sliding_attention", "full_attention")
+        return fields | {"layer_types": types}
 
     def rope(self) -> dict[str, Any]:
         rope = self.fields(**_ROPE_FIELDS)
