@@ -123,7 +123,7 @@ def _hadamard(values: Array) -> Array:
     return values.reshape(shape)
 
 
-def bit_fields(data: Array, width: int, run: int) -> Array:
+def _bit_fields(data: Array, width: int, run: int) -> Array:
     """Each `run` bytes give their lowest `width` bits in turn, then their next, and so on."""
     runs = data.reshape(*data.shape[:-1], -1, 1, run)
     shifts = np.arange(0, 8, width, dtype=np.uint8)[:, None]
@@ -138,7 +138,7 @@ def _number(b: Array, at: int, dtype: str = "f16") -> Array:
 
 
 def _five_bits(b: Array) -> Array:
-    return bit_fields(b[..., 4:], 4, 16) | bit_fields(b[..., :4], 1, 1) << 4
+    return _bit_fields(b[..., 4:], 4, 16) | _bit_fields(b[..., :4], 1, 1) << 4
 
 
 def _signed_factors(low: Array, high: Array) -> Array:
@@ -146,35 +146,35 @@ def _signed_factors(low: Array, high: Array) -> Array:
 
 
 def _q3_k(b: Array) -> Fields:
-    codes = bit_fields(b[..., 32:96], 2, 32) | bit_fields(b[..., :32], 1, 32) << 2
-    factors = _signed_factors(bit_fields(b[..., 96:104], 4, 8), bit_fields(b[..., 104:108], 2, 4))
+    codes = _bit_fields(b[..., 32:96], 2, 32) | _bit_fields(b[..., :32], 1, 32) << 2
+    factors = _signed_factors(_bit_fields(b[..., 96:104], 4, 8), _bit_fields(b[..., 104:108], 2, 4))
     return Fields(codes, _number(b, 108), factors=factors)
 
 
 def _with_pairs(b: Array, codes: Array) -> Fields:
     """Eight pairs of 6 bits. The last four have their top bits above the first four."""
     xp, first = b.__array_namespace__(), b[..., 4:12]
-    last = bit_fields(b[..., 12:16], 4, 4) | first >> 6 << 4
+    last = _bit_fields(b[..., 12:16], 4, 4) | first >> 6 << 4
     halves = xp.stack([first & 63, last], axis=-2).reshape(*b.shape[:-1], 2, 2, 4)
     return Fields(codes, _number(b, 0), -_number(b, 2), halves.mT.reshape(*b.shape[:-1], 16))
 
 
 def _q5_k(b: Array) -> Fields:
-    return _with_pairs(b, bit_fields(b[..., 48:], 4, 32) | bit_fields(b[..., 16:48], 1, 32) << 4)
+    return _with_pairs(b, _bit_fields(b[..., 48:], 4, 32) | _bit_fields(b[..., 16:48], 1, 32) << 4)
 
 
 def _q6_k(b: Array) -> Fields:
-    codes = bit_fields(b[..., :128], 4, 64) | bit_fields(b[..., 128:192], 2, 32) << 4
+    codes = _bit_fields(b[..., :128], 4, 64) | _bit_fields(b[..., 128:192], 2, 32) << 4
     return Fields(codes, _number(b, 208), factors=b[..., 192:208].view(np.int8))
 
 
 def _iq4_xs(b: Array) -> Fields:
-    factors = _signed_factors(bit_fields(b[..., 4:8], 4, 1), bit_fields(b[..., 2:4], 2, 1))
-    return Fields(bit_fields(b[..., 8:], 4, 16), _number(b, 0), factors=factors)
+    factors = _signed_factors(_bit_fields(b[..., 4:8], 4, 1), _bit_fields(b[..., 2:4], 2, 1))
+    return Fields(_bit_fields(b[..., 8:], 4, 16), _number(b, 0), factors=factors)
 
 
 def _nibbles(b: Array, dtype: str = "f16") -> Fields:
-    return Fields(bit_fields(b[..., 2:], 4, b.shape[-1] - 2), _number(b, 0, dtype))
+    return Fields(_bit_fields(b[..., 2:], 4, b.shape[-1] - 2), _number(b, 0, dtype))
 
 
 def _bytes(b: Array, dtype: str = "f16") -> Fields:
@@ -182,11 +182,11 @@ def _bytes(b: Array, dtype: str = "f16") -> Fields:
 
 
 def _q2_k(b: Array) -> Fields:
-    return Fields(bit_fields(b[..., 16:80], 2, 32), _number(b, 80), -_number(b, 82), b[..., :16])
+    return Fields(_bit_fields(b[..., 16:80], 2, 32), _number(b, 80), -_number(b, 82), b[..., :16])
 
 
 def _q4_1(b: Array) -> Fields:
-    return Fields(bit_fields(b[..., 4:], 4, 16), _number(b, 0), _number(b, 2))
+    return Fields(_bit_fields(b[..., 4:], 4, 16), _number(b, 0), _number(b, 2))
 
 
 def _q5_1(b: Array) -> Fields:
@@ -194,11 +194,11 @@ def _q5_1(b: Array) -> Fields:
 
 
 def _q4_k(b: Array) -> Fields:
-    return _with_pairs(b, bit_fields(b[..., 16:], 4, 32))
+    return _with_pairs(b, _bit_fields(b[..., 16:], 4, 32))
 
 
 def _mxfp4(b: Array) -> Fields:
-    return Fields(bit_fields(b[..., 1:], 4, 16), b[..., :1])
+    return Fields(_bit_fields(b[..., 1:], 4, 16), b[..., :1])
 
 
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -240,7 +240,7 @@ def format_named(name: str) -> Format:
     bits, start = 4 if kind == "u4" else 8, DTYPES[scale].itemsize + has_zero
 
     def unpack(b: Array) -> Fields:
-        codes = bit_fields(b[..., start:], 4, block // 2) if bits == 4 else b[..., start:]
+        codes = _bit_fields(b[..., start:], 4, block // 2) if bits == 4 else b[..., start:]
         return Fields(codes, _number(b, 0, scale), b[..., start - 1 : start] if has_zero else None)
 
     zero = 0 if has_zero or kind == "e4m3" else 2 ** (bits - 1)

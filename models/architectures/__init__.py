@@ -28,12 +28,6 @@ def read_config(path: Path) -> DecoderConfig:
     raw = read_json(path)
     try:
         fields = _text_fields(raw)
-        for name in ("quantization_config", "quantization", "compression_config"):
-            if raw.get(name) or fields.get(name):
-                raise HloserveError(
-                    f"the checkpoint is already quantised (it has {name}); use the original bf16 "
-                    "or f16 checkpoint, with --quantization=int8 or int4 to make it small"
-                )
         return architectures()[fields["model_type"]].config.from_json(fields)
     except HloserveError as error:
         raise HloserveError(f"{path}: {error}") from None

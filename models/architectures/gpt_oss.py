@@ -72,6 +72,8 @@ def rules(config: GptOssConfig) -> Rules:
     return {
         r"mlp\.router": "mlp.gate",
         "down_proj$": {"down_proj": lambda a: a.mT},
+        "down_proj_blocks": "down_proj",  # in MXFP4, outputs come first
+        "gate_up_proj_blocks": {"gate_proj": lambda a: a[:, ::2], "up_proj": lambda a: a[:, 1::2]},
         "down_proj_bias": "biases.2",
         "gate_up_proj$": {"gate_proj": lambda a: a.mT[:, ::2], "up_proj": lambda a: a.mT[:, 1::2]},
         "gate_up_proj_bias": {"biases.0": lambda a: a[:, ::2], "biases.1": lambda a: a[:, 1::2]},

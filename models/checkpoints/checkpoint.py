@@ -132,13 +132,20 @@ class Checkpoint:
             name: (self._stacked if len(shape) == 3 else self._single)(name, shape, unused)
             for name, shape in shapes.items()
         }
-        if names := sorted(name for name in unused if not _HARMLESS.search(name)):
+        if names := sorted(filter(self._matters, unused)):
             raise HloserveError(
                 f"{self._source} has {len(names)} tensors that its {self._settings} has no place "
                 f"for, such as {names[0]}, so the answers would be wrong; check that both come "
                 "from the same model, or remove those tensors"
             )
         return taken
+
+    def _matters(self, name: str) -> bool:
+        tensor = self._tensors[name]
+        weight = self._tensors.get(name.removesuffix("bias") + "weight")
+        if weight and weight.format:  # GPTQ gives every layer a bias, if only of zeros
+            return any(piece.strip(b"\0") for piece in tensor.pieces())
+        return not _HARMLESS.search(name)
 
     def _apply(
         self, rules: Sequence[Rules], stored: str, whole: FileTensor
@@ -177,8 +184,8 @@ class Checkpoint:
         tensor = self._tensors[name]
         if tensor.dtype not in FLOAT_DTYPES and not tensor.format:
             raise HloserveError(
-                f"{name} in {self._source} is {tensor.dtype}, so it may be already quantised; use "
-                "a bf16, f16 or f32 checkpoint, with --quantization to make it small"
+                f"{name} in {self._source} is {tensor.dtype}, so it may be already quantised, "
+                "but in no way that its quantization_config names; use another copy of the model"
             )
         if weight_shape(tensor) != shape:
             raise self._misfit(name, tensor, f"but its {self._settings} calls for {list(shape)}")

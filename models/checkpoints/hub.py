@@ -12,6 +12,7 @@ from hloserve.models.architectures import read_config
 from hloserve.models.checkpoints.checkpoint import no_weights_error, shard_names
 from hloserve.models.checkpoints.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, TEXT_FILES
 from hloserve.models.checkpoints.locate import downloaded_source, gguf_choices, hub_gguf, part_names
+from hloserve.models.checkpoints.quantized import read_scheme
 
 
 def download_text_files(repo_id: str) -> Path:
@@ -29,6 +30,7 @@ def download_checkpoint(repo_id: str) -> Path:
             "and if it is an adapter, merge it into its base model"
         )
     read_config(folder / CONFIG_FILE)  # refuse now, rather than after gigabytes
+    read_scheme(folder / CONFIG_FILE)
     is_sharded = (folder / INDEX_FILE).exists()
     folder = _download(repo_id, shard_names(folder / INDEX_FILE) if is_sharded else [SINGLE_FILE])
     if not is_sharded and not (folder / SINGLE_FILE).exists():

@@ -20,7 +20,7 @@ ALIGNMENT = 64  # at which a mapped tensor becomes a device buffer with no copy
 PIECE_BYTES = 4 << 20
 FLOAT_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 DTYPES = FLOAT_DTYPES | {"I32": "int32"}
-_ALL_DTYPES = DTYPES | {"U8": "uint8", "I8": "int8", "F8_E4M3": "uint8"}
+_ALL_DTYPES = DTYPES | {"U8": "uint8", "I8": "int8", "I64": "int64", "F8_E4M3": "uint8"}
 
 
 class Tensor(Protocol):

@@ -9,6 +9,7 @@ from hloserve.models.checkpoints.checkpoint import Checkpoint, folder_tensors
 from hloserve.models.checkpoints.hub import download_checkpoint
 from hloserve.models.checkpoints.layout import CONFIG_FILE, checked_block_size, is_bundle
 from hloserve.models.checkpoints.locate import local_source, require_config
+from hloserve.models.checkpoints.quantized import joined, read_scheme
 from hloserve.models.checkpoints.text_side import read_text_files
 from hloserve.models.exporting.bundle import staged, write_bundle
 from hloserve.models.exporting.program import trace_program
@@ -42,7 +43,8 @@ def read_checkpoint(source: Path, rules: Rules | None = None) -> Source:
     require_config(source)
     config = read_config(source / CONFIG_FILE)
     rules = stored_rules(config) if rules is None else rules
-    checkpoint = Checkpoint(source, folder_tensors(source).items(), [rules])
+    tensors = joined(read_scheme(source / CONFIG_FILE), folder_tensors(source), source)
+    checkpoint = Checkpoint(source, tensors.items(), [rules])
     return Source(config, checkpoint, read_text_files(source))
 
 

@@ -1,9 +1,13 @@
 """Greedy decoding straight on a `Session`."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from hloserve.hlo_tools.options import SessionOptions
+from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime.execution.batch import BatchRow
+from hloserve.runtime.execution.session import Session
 
 OPTIONS = SessionOptions(max_num_batched_tokens=64, max_num_seqs=1, num_blocks=32)
 
@@ -28,3 +32,13 @@ def greedy(session, prompt, count):
             logits.append(np.array(output)[0])
             tokens.append(int(logits[-1].argmax()))
     return tokens[len(prompt) :], log_softmax(np.stack(logits))
+
+
+def last_logits(model, **options):
+    """Returns the logits after a fixed prompt, and the closed session that made them."""
+    with Session(resolve_bundle(str(model)), replace(OPTIONS, **options)) as session:
+        return np.array(session.run([BatchRow(list(range(40, 63)), 0, [0], 1)]))[0], session
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)

@@ -8,6 +8,7 @@ from hloserve.hlo_tools.ops import Mark, Op
 from hloserve.kernels.cpu.library import supported_builds
 from hloserve.kernels.cpu.stored import quantize
 from tests.kernels.harness import Kernel
+from tests.models.greedy import relative_error
 from tests.quantized import GGUF_TYPES, random_rows
 
 OTHERS = ["u4x128_f16_zero", "u4x32_bf16", "u8x64_f32_zero", "e4m3x128_f32", "int4", "int8"]
@@ -26,10 +27,6 @@ CASES = [
 
 def linear(name):
     return Mark(Op.LINEAR, formats={"weight": name})
-
-
-def relative_error(actual, expected):
-    return np.sqrt(np.mean((actual - expected) ** 2) / np.mean(expected**2))
 
 
 @pytest.mark.parametrize("name", GGUF_TYPES)

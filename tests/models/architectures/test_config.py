@@ -79,7 +79,6 @@ def test_window_counts_only_when_switched_on(read):
     [
         ({"model_type": "opt"}, "model_type 'opt'.* not supported; .* gpt2, .* llama, "),
         ({"architectures": ["Qwen3MoeForSequenceClassification"]}, "SequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantised.*--quantization"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, "rope_type 'dynamic' is not implemented"),
         ({"rope_scaling": YARN | {"mrope_section": [1]}}, "mrope_section is not implemented"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "factor is missing"),

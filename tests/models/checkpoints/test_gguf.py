@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import re
 import shutil
@@ -19,20 +18,9 @@ from hloserve.serving.prompt.text_model import TextModel
 from hloserve.serving.text.tokenizer import Tokenizer
 from tests.checkpoints import CHAT_TEMPLATE, END_OF_TEXT, END_OF_TURN
 from tests.gguf_files import write_pair
-from tests.models.greedy import OPTIONS
+from tests.models.greedy import OPTIONS, last_logits, relative_error
 
-PROMPT = list(range(40, 63))
 SLOW = pytest.mark.slow
-
-
-def logits(model, **options):
-    with Session(resolve_bundle(str(model)), dataclasses.replace(OPTIONS, **options)) as session:
-        row = BatchRow(PROMPT, 0, [0], 1)
-        return np.array(session.run([row]))[0], session
-
-
-def error(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +36,8 @@ def small(tmp_path_factory):
 
 
 def test_a_file_answers_as_the_checkpoint_with_its_values_and_stays_small(pair):
-    actual, session = logits(pair[0])
-    assert error(actual, logits(pair[1])[0]) < 0.03
+    actual, session = last_logits(pair[0])
+    assert relative_error(actual, last_logits(pair[1])[0]) < 0.03
     assert session.same_bits
     assert session.weight_bytes < 1.05 * pair[0].stat().st_size
     assert session.copy_obstacle == "the weights already have 4 bits"
@@ -59,9 +47,11 @@ def test_a_file_answers_as_the_checkpoint_with_its_values_and_stays_small(pair):
 def test_a_split_file_answers_alike_with_kernels_and_with_plain_xla(tmp_path):
     file, checkpoint = write_pair(tmp_path, "qwen3_moe", parts=6, num_hidden_layers=1)
     assert file.name == "model-00001-of-00003.gguf"
-    expected = logits(checkpoint)[0]
-    assert error(logits(file, disable_passes=("lower_to_kernels",))[0], expected) < 1e-3
-    assert error(logits(file)[0], expected) < 0.05
+    expected = last_logits(checkpoint)[0]
+    assert (
+        relative_error(last_logits(file, disable_passes=("lower_to_kernels",))[0], expected) < 1e-3
+    )
+    assert relative_error(last_logits(file)[0], expected) < 0.05
 
 
 @SLOW
@@ -71,14 +61,14 @@ def test_an_8_bit_file_has_a_4_bit_copy_to_draft_from(tmp_path):
         assert session.copy_obstacle is None
         session.load_copy()
         assert session.loaded_copy_bytes < 0.6 * session.weight_bytes
-        rows = [BatchRow(PROMPT[:1], 0, [0], 1)]
+        rows = [BatchRow([40], 0, [0], 1)]
         exact, drafted = (np.array(session.run(rows, on_copy=on))[0] for on in (False, True))
-        assert 0.01 < error(drafted, exact) < 0.6
+        assert 0.01 < relative_error(drafted, exact) < 0.6
 
 
 def test_quantised_weights_are_not_quantised_again(pair):
     with pytest.raises(HloserveError, match="int8, but the weights are already quantised"):
-        logits(pair[0], quantization="int8")
+        last_logits(pair[0], quantization="int8")
 
 
 def test_the_text_side_comes_from_the_metadata(pair):

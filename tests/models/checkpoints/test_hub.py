@@ -16,6 +16,7 @@ from hloserve.models.checkpoints.hub import download_text_files
 from hloserve.models.checkpoints.text_side import read_text_files
 from hloserve.models.resolve import resolve_bundle
 from tests.checkpoints import shard_weights, write_json
+from tests.gguf_files import write_pair
 
 COMMIT = "a" * 40
 
@@ -111,6 +112,23 @@ def test_new_id_with_no_network_says_so(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(HloserveError, match=r"downloading it failed .* HF_HUB_OFFLINE"):
         resolve_bundle("org/model")
+
+
+def test_a_type_downloads_only_its_gguf_parts_and_then_needs_no_network(hub, tmp_path):
+    write_pair(tmp_path, "llama", {}, "Q8_0", parts=8, num_hidden_layers=1)
+    (hub.repo / "Q8_0").mkdir()
+    for part in tmp_path.glob("*.gguf"):
+        part.rename(hub.repo / "Q8_0" / part.name.replace("model", "Tiny-Q8_0"))
+    for other in ("Tiny-BF16.gguf", "mmproj-Q8_0.gguf"):
+        (hub.repo / other).write_text("another")
+    bundle = resolve_bundle("org/model:q8_0")
+    assert {path.rpartition("/")[2] for path in hub.paths if "/resolve/" in path} == {
+        f"Tiny-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)
+    }
+    hub.paths.clear()
+    assert resolve_bundle("org/model:Q8_0") == bundle and hub.paths == []
+    with pytest.raises(HloserveError, match=r"has 0 GGUF files of type F16.*Tiny-BF16\.gguf"):
+        resolve_bundle("org/model:F16")
 
 
 def test_pickles_are_not_downloaded(hub):
