@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from hloserve.models.architectures import build_model, read_config
-from hloserve.models.checkpoints.tensors import PIECE_BYTES, write_tensors
+from hloserve.models.checkpoints.tensors import PIECE_BYTES, file_layout
 from hloserve.models.exporting.weight_tree import WeightTree
 from tests.checkpoints import write_json, write_tokenizer
 
@@ -36,6 +36,7 @@ class _RandomTensor:
     shape: tuple[int, ...]
     seed: int
     dtype: str = "BF16"
+    format = None
 
     @property
     def size_bytes(self) -> int:
@@ -67,7 +68,11 @@ def write_random_checkpoint(folder: Path, shape: str) -> int:
         name if name.startswith("lm_head") else f"model.{name}": _RandomTensor(leaf.shape, seed)
         for seed, (name, leaf) in enumerate(leaves.items())
     }
-    write_tensors(folder / "model.safetensors", tensors, lambda size: None)
+    header, names = file_layout(tensors)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(header)
+        for name in names:
+            file.writelines(tensors[name].pieces())
     if not config["tie_word_embeddings"]:
         del tensors["model.embed_tokens.weight"]
     return sum(tensor.size_bytes for tensor in tensors.values())

@@ -43,7 +43,11 @@ COMMANDS = {
     "chat": Command(
         "--model=M", "Talk to a model in the terminal.", defined.CHAT, (SAMPLING, SESSION, ENGINE)
     ),
-    "export": Command("--model=M --output=DIR", "Turn a checkpoint into a bundle.", defined.EXPORT),
+    "export": Command(
+        "--model=M --output=DIR [--quantization=int8|int4]",
+        "Turn a checkpoint into a bundle.",
+        defined.EXPORT,
+    ),
     "inspect": Command(
         "BUNDLE_OR_PROGRAM [--json] [--platform=cpu|cuda|tpu] [--dump=DIR]",
         "Show a program's parameters, its derived config, and what each pass changes.",
@@ -58,8 +62,9 @@ COMMANDS = {
         (SAMPLING, SESSION, ENGINE),
     ),
     "cache": Command(
-        "list|clear",
-        "List or clear the cache of bundles, compiled programs and packed weights.",
+        "list|clear [M]",
+        "List or clear what is cached for each model, or for one.",
+        (defined.MODEL,),
         operand=Flag("action", flags.DEFINE_string, "list|clear", ""),
     ),
 }
@@ -84,6 +89,8 @@ def parse_flags(name: str, arguments: Sequence[str]) -> flags.FlagValues:
     operand = values[command.operand.name]
     if operands and operand.value is None:
         operand.value = operands.pop(0)
+    if operands and "model" in known and values.model is None:
+        values.model = operands.pop(0)
     if operands:
         raise HloserveError(f"unexpected argument {operands[0]!r}; quote a value that has spaces")
     if not operand.value:
@@ -99,7 +106,7 @@ def overview() -> str:
             "hloserve serves a language model from its compiled program.\n",
             "Usage: hloserve COMMAND [--model=M] [FLAGS]\n\nCommands:",
             *rows,
-            "\nM is a Hugging Face id, a checkpoint folder or a bundle.",
+            "\nM is a Hugging Face id, a checkpoint folder, a GGUF file or a bundle.",
             "`hloserve COMMAND --help` lists a command's flags. Hyphens and underscores both work,",
             "and --flagfile=FILE reads flags from a file, one a line.",
         ]

@@ -57,7 +57,7 @@ def _choice(name: str, about: str) -> Flag:
     return _text(name, "|".join(choice for choice in CHOICES[name] if choice), about)
 
 
-MODEL = _text("model", "M", "A Hugging Face id, a checkpoint folder or a bundle.")
+MODEL = _text("model", "M", "A Hugging Face id, a checkpoint folder, a GGUF file or a bundle.")
 JSON = _switch("json", "Print JSON.")
 CHAT_TEMPLATE = _text("chat_template", "FILE", "A Jinja template in place of the model's own.")
 SYSTEM = _text("system", "TEXT", "A system message.")
@@ -150,7 +150,12 @@ GENERATE = (
     CHAT_TEMPLATE,
 )
 CHAT = (MODEL, SYSTEM, CHAT_TEMPLATE)
-EXPORT = (MODEL, _text("output", "DIR", "The folder to write the bundle to."), BLOCK_SIZE)
+EXPORT = (
+    MODEL,
+    _text("output", "DIR", "The folder to write the bundle to."),
+    BLOCK_SIZE,
+    _choice("quantization", "Store the weights quantised."),
+)
 INSPECT = (JSON, _text("dump", "DIR", "Write the program after each pass to this folder."))
 BENCH = (
     MODEL,

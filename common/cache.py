@@ -85,6 +85,16 @@ def mark_damaged(folder: Path) -> None:
         _beside(folder, _RECORD).unlink()
 
 
+def is_entry(folder: Path) -> bool:
+    return _beside(folder, _USE_LOCK).exists()
+
+
+def model_of(bundle: Path) -> str:
+    """The name that its user knows it by, which labels all that is cached for it."""
+    record = _read_record(bundle)
+    return record["label"] if record else str(bundle.resolve())
+
+
 class ArtifactCache:
     """The cache at $HLOSERVE_CACHE_DIR, of at most $HLOSERVE_CACHE_MAX_GB."""
 
@@ -142,9 +152,10 @@ class ArtifactCache:
                     found.append(CacheEntry(kind, key, record["label"], folder, size, used))
         return sorted(found, key=lambda entry: entry.last_used_s)
 
-    def clear(self) -> None:
-        """Removes every entry that is not in use, and nothing else under the root."""
-        for folder in self._folders():
+    def clear(self, label: str | None = None) -> None:
+        """Removes every entry, or each with that label, that is not in use. Other files stay."""
+        labelled = (entry.path for entry in self.entries() if entry.label == label)
+        for folder in self._folders() if label is None else labelled:
             _remove_unused(folder)
 
     def _folders(self) -> set[Path]:

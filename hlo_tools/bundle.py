@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import safetensors
 
+from hloserve.common.cache import is_entry
 from hloserve.common.errors import HloserveError
+from hloserve.common.text_files import read_json
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import PROGRAM_FILES
+from hloserve.hlo_tools.contract import BORROWED_FILE, PROGRAM_FILES
 from hloserve.hlo_tools.finite import FiniteCheck
 from hloserve.hlo_tools.manifest import Manifest
 from hloserve.hlo_tools.signature import DTYPES, TensorType
@@ -47,6 +49,34 @@ def read_header(path: Path) -> tuple[dict[str, Any], int]:
         return header, file.tell()
 
 
+def _read_borrowed(manifest: Manifest) -> dict[str, Any]:
+    """Only the cache's own bundles may point at files outside their folder."""
+    if BORROWED_FILE not in manifest.files:
+        return {}
+    if not is_entry(manifest.bundle):
+        raise HloserveError(
+            f"{manifest.bundle} was copied from the cache, where a bundle leaves its weights in "
+            "its checkpoint; `hloserve export` makes one that stands alone"
+        )
+    manifest.check_file(BORROWED_FILE)
+    borrowed = read_json(manifest.bundle / BORROWED_FILE)
+    if unchecked := borrowed["tensors"].keys() - manifest.tensors.keys():
+        raise HloserveError(f"{manifest.bundle} borrows {min(unchecked)} without a checksum")
+    return borrowed
+
+
+def _mapped(path: str | Path, start: int, size: int) -> np.ndarray:
+    skip = start % mmap.ALLOCATIONGRANULARITY
+    try:
+        with Path(path).open("rb") as file:
+            data = mmap.mmap(
+                file.fileno(), size + skip, access=mmap.ACCESS_READ, offset=start - skip
+            )
+    except (OSError, ValueError) as error:
+        raise HloserveError(f"cannot read weights from {path} ({error}); put it back") from error
+    return np.frombuffer(data, np.uint8, offset=skip)
+
+
 class WeightsFile(Mapping[str, np.ndarray]):
     """A safetensors file. Each tensor is mapped on its own, so it leaves memory once dropped.
 
@@ -67,6 +97,9 @@ class WeightsFile(Mapping[str, np.ndarray]):
                 f"{path} is truncated or damaged ({error}); copy or export it again"
             ) from error
         manifest.check_file(path.name)
+        borrowed = _read_borrowed(manifest)
+        self._header |= borrowed.get("tensors", {})
+        self.known_digest = bytes.fromhex(borrowed.get("digest", ""))
 
     def type(self, name: str) -> TensorType:
         dtype, shape = self._header[name]["dtype"], self._header[name]["shape"]
@@ -76,15 +109,16 @@ class WeightsFile(Mapping[str, np.ndarray]):
 
     def __getitem__(self, name: str) -> np.ndarray:
         type = self.type(name)
-        start, end = (self._base + offset for offset in self._header[name]["data_offsets"])
-        if start == end:
+        if 0 in type.shape:
             return np.empty(type.shape, DTYPES[type.dtype])
-        skip = start % mmap.ALLOCATIONGRANULARITY
-        with self.path.open("rb") as file:
-            mapped = mmap.mmap(
-                file.fileno(), end - start + skip, access=mmap.ACCESS_READ, offset=start - skip
-            )
-        values = np.frombuffer(mapped, DTYPES[type.dtype], offset=skip)
+        entry = self._header[name]
+        if "data_offsets" in entry:
+            start, end = entry["data_offsets"]
+            data = _mapped(self.path, self._base + start, end - start)
+        else:
+            spans = [_mapped(*span) for span in entry["spans"]]
+            data = spans[0] if len(spans) == 1 else np.concatenate(spans)
+        values = data.view(DTYPES[type.dtype])
         if name not in self._checked:
             if name in self._manifest.tensors:  # the export found it finite
                 self._manifest.check_tensor(name, values.view(np.uint8).data)

@@ -5,6 +5,7 @@ import enum
 FORMAT_VERSION = 2  # of bundles
 MANIFEST_FILE = "manifest.json"  # the format version, and checksums
 WEIGHTS_FILE = "weights.safetensors"
+BORROWED_FILE = "borrowed.json"  # only in the cache: the weights that stay in their checkpoint
 PROGRAM_FILES = ("program.mlirbc", "program.mlir", "program.hlo", "program.hlo.pb")
 
 NAME_ATTRIBUTE = "hloserve.name"  # a string on an entry parameter; wins over its location

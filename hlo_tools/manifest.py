@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from xxhash import xxh3_64 as Checksum
+from xxhash import xxh3_128
 
 from hloserve.common.cache import mark_damaged
 from hloserve.common.errors import HloserveError
 from hloserve.common.text_files import read_json
 from hloserve.hlo_tools.contract import FORMAT_VERSION, MANIFEST_FILE, WEIGHTS_FILE
+
+Digest = xxh3_128  # of a whole weights file, by which saved KV is found
 
 _MAX_HEADER_BYTES = 100_000_000  # as in safetensors
 

@@ -60,7 +60,7 @@ def _unchanged(bundle: Path) -> Path:
 
 
 def _cached_bundle(model: str, folder: Path | None, block_size: int) -> Path:
-    cache = ArtifactCache()
+    cache, label = ArtifactCache(), str(folder or model)
     if folder is None:
         snapshot = downloaded_source(model)
         if snapshot and (found := cache.find(KIND, _export_key(snapshot, block_size))):
@@ -75,11 +75,11 @@ def _cached_bundle(model: str, folder: Path | None, block_size: int) -> Path:
 
         read = read_checkpoint(folder)
         logger.info("Exporting %s; later starts will reuse the result", model)
-        convert(read, output, block_size)
+        convert(read, output, block_size, borrows=True)
         if _export_key(folder, block_size) != key:
             raise HloserveError(f"{model} changed while it was being exported; try again")
 
-    return cache.entry(KIND, key, str(model), build)
+    return cache.entry(KIND, key, label, build)
 
 
 def _export_key(folder: Path, block_size: int) -> str:

@@ -175,15 +175,13 @@ def gguf_fields(file: Metadata) -> dict[str, Any]:
         raise HloserveError(
             "rope.dimension_count_swa is less than a head, which is not implemented"
         )
-    wide = {"head_dim": file["attention.key_length"]}
     local = file.fields(rope_theta="rope.freq_base_swa")
     return file.windows() | {
         "intermediate_size": inner[0],
         "use_double_wide_mlp": inner[-1] != inner[0],
-        "head_dim": size,
         "num_key_value_heads": heads[0],
         "per_layer_config": {
-            i: {"num_key_value_heads": heads[i]} | ({} if slides[i] else wide) for i in file.layers
+            i: {"num_key_value_heads": heads[i]} | ({"head_dim": size} if slides[i] else {}) for i in file.layers
         },
         "attention_k_eq_v": f"blk.{slides.index(False)}.attn_v.weight" not in file.shapes,
         "rope_parameters": {"full_attention": file.rope(), "sliding_attention": local},

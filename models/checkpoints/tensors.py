@@ -106,6 +106,8 @@ def weight_shape(tensor: Tensor) -> tuple[int, ...]:
 
 def array_of(tensor: FileTensor) -> np.ndarray:
     """A mapping, if it lies in one piece."""
+    if isinstance(tensor, StoredTensor) and len(tensor.spans) > 1:
+        return np.frombuffer(b"".join(tensor.pieces()), numpy_dtype(tensor)).reshape(tensor.shape)
     if isinstance(tensor, ComputedTensor):
         first, *rest = tensor.compute()
         return (np.concatenate([first, *rest]) if rest else first).reshape(tensor.shape)
@@ -176,13 +178,8 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def write_tensors(
-    path: Path,
-    tensors: Mapping[str, Tensor],
-    advance: Callable[[int], None],
-    inspect: Callable[[str, bytes], None] = lambda name, piece: None,
-) -> None:
-    """Writes a safetensors file, showing each piece to `inspect`, and its size to `advance`."""
+def file_layout(tensors: Mapping[str, Tensor]) -> tuple[bytes, list[str]]:
+    """The header of a safetensors file of these, and the order in which they follow it."""
     # The format allows no gaps, so tensors whose sizes would spoil the alignment go last.
     names = sorted(tensors, key=lambda name: -math.gcd(tensors[name].size_bytes, ALIGNMENT))
     header, offset = {}, 0
@@ -192,9 +189,4 @@ def write_tensors(
         header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            for piece in tensors[name].pieces():
-                inspect(name, piece)
-                advance(file.write(piece))
+    return len(text).to_bytes(8, "little") + text, names

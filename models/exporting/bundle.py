@@ -1,8 +1,9 @@
 """Writes a bundle's files."""
 
+import json
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -13,11 +14,19 @@ from rich.console import Console
 from hloserve.common.errors import HloserveError
 from hloserve.common.locks import locked
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import MANIFEST_FILE, PROGRAM_FILES, WEIGHTS_FILE
+from hloserve.hlo_tools.contract import BORROWED_FILE, MANIFEST_FILE, PROGRAM_FILES, WEIGHTS_FILE
 from hloserve.hlo_tools.finite import FiniteCheck
-from hloserve.hlo_tools.manifest import Checksum, write_manifest
+from hloserve.hlo_tools.manifest import Checksum, Digest, write_manifest
 from hloserve.models.checkpoints.layout import GENERATION_FILE, TOKENIZER_FILES
-from hloserve.models.checkpoints.tensors import FileTensor, Tensor, numpy_dtype, write_tensors
+from hloserve.models.checkpoints.tensors import (
+    FileTensor,
+    StoredTensor,
+    Tensor,
+    file_layout,
+    numpy_dtype,
+)
+
+MIN_BORROWED_BYTES = 128 << 10
 
 _PROGRAM_FILE = PROGRAM_FILES[0]
 _OWN_FILES = {MANIFEST_FILE, _PROGRAM_FILE, WEIGHTS_FILE, GENERATION_FILE, *TOKENIZER_FILES}
@@ -31,18 +40,35 @@ def write_bundle(
     tensors: Mapping[str, Tensor],
     texts: Mapping[str, str],
     lacks_images: bool = False,
+    borrows: bool = False,
 ) -> None:
-    checksums = _write_weights(folder / WEIGHTS_FILE, tensors, program)
+    """With `borrows`, large weights that a file holds as they are needed stay in that file."""
+    borrowed = {
+        name: {
+            "dtype": tensor.dtype,
+            "shape": tensor.shape,
+            "spans": [[str(span.path), span.start, span.size_bytes] for span in tensor.spans],
+        }
+        for name, tensor in tensors.items()
+        if borrows and isinstance(tensor, StoredTensor) and tensor.size_bytes >= MIN_BORROWED_BYTES
+    }
+    checksums, digest = _write_weights(folder / WEIGHTS_FILE, tensors, borrowed, program)
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
     (folder / _PROGRAM_FILE).write_bytes(program)
+    if borrowed:
+        (folder / BORROWED_FILE).write_text(json.dumps({"digest": digest, "tensors": borrowed}))
     write_manifest(folder, checksums, lacks_images)
 
 
-def _write_weights(path: Path, tensors: Mapping[str, Tensor], program: bytes) -> dict[str, str]:
-    """Returns each tensor's checksum."""
+def _write_weights(
+    path: Path, tensors: Mapping[str, Tensor], borrowed: Container[str], program: bytes
+) -> tuple[dict[str, str], str]:
+    """Returns each tensor's checksum, and the digest that a file of them all would have."""
     checksums = {name: Checksum() for name in tensors}
     own_model, checkpoint = FiniteCheck(lambda: mlir.parse_portable(program)), FiniteCheck(None)
+    header, names = file_layout(tensors)
+    digest = Digest(header)
 
     def inspect(name: str, piece: bytes) -> None:
         tensor = tensors[name]
@@ -53,13 +79,21 @@ def _write_weights(path: Path, tensors: Mapping[str, Tensor], program: bytes) ->
         else:
             own_model.check(name, values)
         checksums[name].update(piece)
+        digest.update(piece)
 
     columns = ("Exporting", progress.BarColumn(), progress.DownloadColumn())
     console, is_hidden = Console(stderr=True), not sys.stderr.isatty()
-    with progress.Progress(*columns, console=console, transient=True, disable=is_hidden) as bar:
+    bar = progress.Progress(*columns, console=console, transient=True, disable=is_hidden)
+    with bar, path.open("wb") as file:
         task = bar.add_task("", total=sum(tensor.size_bytes for tensor in tensors.values()))
-        write_tensors(path, tensors, lambda size: bar.advance(task, size), inspect)
-    return {name: checksum.hexdigest() for name, checksum in checksums.items()}
+        file.write(file_layout({n: tensors[n] for n in names if n not in borrowed})[0])
+        for name in names:
+            for piece in tensors[name].pieces():
+                inspect(name, piece)
+                if name not in borrowed:
+                    file.write(piece)
+                bar.advance(task, len(piece))
+    return {name: each.hexdigest() for name, each in checksums.items()}, digest.hexdigest()
 
 
 @contextmanager

@@ -13,19 +13,22 @@ from hloserve.models.checkpoints.quantized import joined, read_scheme
 from hloserve.models.checkpoints.text_side import read_text_files
 from hloserve.models.exporting.bundle import staged, write_bundle
 from hloserve.models.exporting.program import trace_program
+from hloserve.models.exporting.quantizing import Quantizer
 from hloserve.models.exporting.weight_tree import WeightTree
 from hloserve.models.layers.architecture import Rules
 from hloserve.models.layers.config import DecoderConfig
 
 
-def export_checkpoint(model: str, output: Path, block_size: int | None = None) -> None:
+def export_checkpoint(
+    model: str, output: Path, block_size: int | None = None, quantizer: Quantizer | None = None
+) -> None:
     """Writes the bundle of a hub id, checkpoint or GGUF file to `output`, whole or not at all."""
     block_size = checked_block_size(block_size)
     with staged(Path(output)) as folder:
         source = local_source(model) or download_checkpoint(model)
         if is_bundle(source):
             raise HloserveError(f"{model} is already a bundle; serve it, or copy the folder")
-        convert(read_checkpoint(source), folder, block_size)
+        convert(read_checkpoint(source), folder, block_size, quantizer)
 
 
 class Source(NamedTuple):
@@ -48,14 +51,22 @@ def read_checkpoint(source: Path, rules: Rules | None = None) -> Source:
     return Source(config, checkpoint, read_text_files(source))
 
 
-def convert(source: Source, folder: Path, block_size: int) -> None:
-    """Fills an empty `folder`. Weights keep their bits, and pass through a small buffer."""
+def convert(
+    source: Source,
+    folder: Path,
+    block_size: int,
+    quantizer: Quantizer | None = None,
+    borrows: bool = False,
+) -> None:
+    """Fills an empty `folder`. Weights pass through memory one at a time, or a piece at a time."""
     config, checkpoint, texts = source
     if config.tie_word_embeddings and not checkpoint.tie_head():
         config = config.model_copy(update={"tie_word_embeddings": False})
     model = build_model(config)
     tree = WeightTree(model)
     tensors = checkpoint.take({name: leaf.shape for name, leaf in tree.leaves.items()})
+    if quantizer:
+        tensors = quantizer.apply(model, tensors)
     program = trace_program(
         lambda weights, batch, pools: tree.with_leaves(weights)(batch, pools),
         tensors,
@@ -64,4 +75,4 @@ def convert(source: Source, folder: Path, block_size: int) -> None:
         config.max_model_len,
         default_model_len=config.rope.short_context,
     )
-    write_bundle(folder, program, tensors, texts, checkpoint.has_images)
+    write_bundle(folder, program, tensors, texts, checkpoint.has_images, borrows)

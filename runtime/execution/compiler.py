@@ -12,6 +12,7 @@ import jaxlib
 
 from hloserve import hlo_tools, kernels
 from hloserve.common import machine
+from hloserve.common.cache import model_of
 from hloserve.common.checked_files import cached_files
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
@@ -78,7 +79,7 @@ class Compiler:
                 for shape in self._shapes(skips_padding=False)
             ],
         )
-        label = f"compiled programs of {self.program.path.parent}"
+        label = model_of(self.program.path.parent)
         index, *executables = cached_files("programs", key, label, lambda: self._build(devices))
         fields = json.loads(bytes(index))
         steps = (

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import xxhash
 
-from hloserve.common.cache import ArtifactCache
+from hloserve.common.cache import ArtifactCache, model_of
 from hloserve.common.checked_files import cached_files
 from hloserve.hlo_tools.bundle import WeightsFile
+from hloserve.hlo_tools.manifest import Digest
 from hloserve.hlo_tools.signature import Parameter
 from hloserve.kernels.cpu.memory import huge_page_bytes
 from hloserve.kernels.cpu.passes.pack import PACKED_WEIGHTS
@@ -63,7 +63,7 @@ def _host_parts(
     return cached_files(
         _PACKED,
         _packed_key(file, compiler),
-        f"packed weights of {file.path.parent}",
+        model_of(file.path.parent),
         transform,
         lambda size: huge_page_bytes(parameter.type.size_bytes)[:size],
     )
@@ -82,9 +82,10 @@ def weights_digest(file: WeightsFile) -> bytes:
 
     def compute() -> list[bytes]:
         with file.path.open("rb") as opened:
-            return [hashlib.file_digest(opened, xxhash.xxh3_128).digest()]
+            return [hashlib.file_digest(opened, Digest).digest()]
 
-    return bytes(cached_files("digests", _identity(file.path), f"hash of {file.path}", compute)[0])
+    key, model = _identity(file.path), model_of(file.path.parent)
+    return file.known_digest or bytes(cached_files("digests", key, model, compute)[0])
 
 
 def _identity(path: Path) -> str:

@@ -113,7 +113,13 @@ def test_bench_counts_as_decode_only_tokens_after_the_last_first_token():
 def test_cache_is_listed_and_cleared(run, tmp_path, monkeypatch):
     monkeypatch.setenv("HLOSERVE_CACHE_DIR", str(tmp_path))
     ArtifactCache().entry("bundles", "key", "my model", lambda folder: (folder / "a").touch())
-    assert "my model" in run("cache", "list")[1]
+    for kind in ("bundles", "weights"):
+        ArtifactCache().entry(kind, "other", str(tmp_path / "a.gguf"), lambda folder: None)
+    listed = run("cache", "list")[1]
+    assert "my model" in listed and listed.count("a.gguf") == 1
+    monkeypatch.chdir(tmp_path)
+    assert run("cache", "clear", "a.gguf")[1].startswith("1 entries")
+    assert "holds nothing of a.gguf" in run("cache", "clear", "a.gguf")[2]
     with Holder() as holder:
         holder.load(lambda: ArtifactCache().find("bundles", "key"))
         assert "a running process uses them\n1 entries" in run("cache", "clear")[1]
