@@ -68,13 +68,9 @@ WORKS = {
     "moe": Work("Decode", "qwen3-moe-slice", Q4_K_M),
     "moe_streams": Work("Decode, 16 streams", "qwen3-moe-slice", Q4_K_M, **STREAMS),
     "moe_prefill": Work("Prefill", "qwen3-moe-slice", Q4_K_M, **PREFILL),
+    "gguf": Work("Decode", "smol-1.7b", (None, "q4_k_m"), same_file=True),
+    "gguf_prefill": Work("Prefill", "smol-1.7b", (None, "q4_k_m"), **PREFILL, same_file=True),
 }
-GGUF_TYPES = "q2_k q3_k_m iq4_xs iq4_nl q4_0 q4_1 q4_k_m q5_0 q5_1 q5_k_m q6_k q8_0".split()  # noqa: SIM905
-GGUF_MODELS = {"gguf": ("smol-1.7b", "q4_k_m"), "gguf_moe": ("qwen3-moe-slice", "q4_k_m")}
-GGUF_MODELS |= {f"gguf_{type}": ("qwen3-0.6b", type) for type in GGUF_TYPES}
-for name, (model, type) in GGUF_MODELS.items():
-    WORKS[name] = Work("Decode", model, (None, type), same_file=True)
-    WORKS[f"{name}_prefill"] = Work("Prefill", model, (None, type), **PREFILL, same_file=True)
 
 
 def run(*command: object) -> subprocess.CompletedProcess[str]:

@@ -41,7 +41,12 @@ def write_pair(folder, family, types=MIXED, usual="Q4_K", keys={}, parts=0, **co
             data = data[halves.swapaxes(1, 2).ravel()]
         writer.add_tensor(stored, data, raw_dtype=kind)
     save_file(weights, source / "model.safetensors", {"format": "pt"})
-    for key, value in (_keys(name, config, source) | keys).items():
+    finish(writer, metadata(name, config, source) | keys)
+    return min(folder.glob("*.gguf")), source
+
+
+def finish(writer, keys):
+    for key, value in keys.items():
         if isinstance(value, list):
             writer.add_array(key, value)
         elif value is not None:
@@ -50,10 +55,10 @@ def write_pair(folder, family, types=MIXED, usual="Q4_K", keys={}, parts=0, **co
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return min(folder.glob("*.gguf")), source
 
 
-def _keys(name, config, source):
+def metadata(name, config, source):
+    """`source` is a folder with the tokenizer."""
     fields = {
         "block_count": "num_hidden_layers",
         "context_length": "max_position_embeddings",

@@ -181,7 +181,8 @@ def gguf_fields(file: Metadata) -> dict[str, Any]:
         "use_double_wide_mlp": inner[-1] != inner[0],
         "num_key_value_heads": heads[0],
         "per_layer_config": {
-            i: {"num_key_value_heads": heads[i]} | ({"head_dim": size} if slides[i] else {}) for i in file.layers
+            i: {"num_key_value_heads": heads[i]} | ({"head_dim": size} if slides[i] else {})
+            for i in file.layers
         },
         "attention_k_eq_v": f"blk.{slides.index(False)}.attn_v.weight" not in file.shapes,
         "rope_parameters": {"full_attention": file.rope(), "sliding_attention": local},
