@@ -70,6 +70,11 @@ WORKS = {
     "moe_prefill": Work("Prefill", "qwen3-moe-slice", Q4_K_M, **PREFILL),
     "gguf": Work("Decode", "smol-1.7b", (None, "q4_k_m"), same_file=True),
     "gguf_prefill": Work("Prefill", "smol-1.7b", (None, "q4_k_m"), **PREFILL, same_file=True),
+    "gemma": Work("Decode", "gemma3-1b"),
+    "gemma_prefill": Work("Prefill", "gemma3-1b", **PREFILL),
+    "hybrid": Work("Decode", "qwen3.5-0.8b"),
+    "hybrid_streams": Work("Decode, 16 streams", "qwen3.5-0.8b", **STREAMS),
+    "hybrid_prefill": Work("Prefill", "qwen3.5-0.8b", **PREFILL),
 }
 
 

@@ -7,10 +7,11 @@ MANIFEST_FILE = "manifest.json"  # the format version, and checksums
 WEIGHTS_FILE = "weights.safetensors"
 BORROWED_FILE = "borrowed.json"  # only in the cache: the weights that stay in their checkpoint
 PROGRAM_FILES = ("program.mlirbc", "program.mlir", "program.hlo", "program.hlo.pb")
+DRAFT_FILE = "draft.mlirbc"  # a second program over the same weights: a multi-token head
 
 NAME_ATTRIBUTE = "hloserve.name"  # a string on an entry parameter; wins over its location
 # Fields of `Signature` that a module states, each as the attribute `hloserve.NAME`.
-MODULE_FACTS = ("max_model_len", "default_model_len", "window", "stored_bits")
+MODULE_FACTS = ("max_model_len", "default_model_len", "window", "outputs", "stored_bits")
 OP_ATTRIBUTE = "hloserve.op"  # `Mark.to_json()`, on a function that also has `no_inline`
 
 BLOCK_SIZE_MULTIPLE = 16  # attention kernels load this many positions at once
@@ -30,6 +31,14 @@ class Role(enum.StrEnum):
     WINDOW_BLOCK_TABLES = "window_block_tables"
     STATE_READS = "state_reads"
     STATE_WRITES = "state_writes"
+    INPUT_EMBEDS = "input_embeds"
+
+
+class Result(enum.StrEnum):
+    """The names of a step's outputs."""
+
+    LOGITS = "logits"  # [L, vocab]
+    HIDDEN = "hidden"  # [T, D]
 
 
 class CacheKind(enum.StrEnum):
@@ -50,7 +59,7 @@ CACHE_NAMES = {
     CacheKind.WINDOWED: "window_caches",
     CacheKind.STATE: "state_caches",
 }
-OPTIONAL_ROLES = frozenset(role for roles in CACHE_ROLES.values() for role in roles)
+OPTIONAL_ROLES = frozenset([Role.INPUT_EMBEDS]).union(*CACHE_ROLES.values())
 MAX_DRAFT_SLOTS = 8  # that one step's drafts may take, since each evicts a saved state
 
 

@@ -1,13 +1,14 @@
 """Finds, for each value of a program with static shapes, which tokens it can depend on."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import OPTIONAL_ROLES, Role
+from hloserve.hlo_tools.contract import CACHE_ROLES, Role
 from hloserve.hlo_tools.entry import marks_by_symbol
 from hloserve.hlo_tools.mlir import Operation, Value
 from hloserve.hlo_tools.ops import Op
@@ -23,7 +24,7 @@ ACROSS = "it works across the token axis"
 PAIRS = "it pairs each token with other tokens"
 BY_SLOT = "it depends on a token's slot in the batch"
 _WALKS = "it takes the tokens one at a time"
-_DIRECTING = (Role.QUERY_START_LOC, Role.BLOCK_TABLES, *OPTIONAL_ROLES)
+_DIRECTING = {Role.QUERY_START_LOC, Role.BLOCK_TABLES}.union(*CACHE_ROLES.values())
 
 
 class RowAnalysis:
@@ -150,7 +151,7 @@ class RowAnalysis:
             if i >= len(forms) or (forms[i].has_rows and i not in roles)
         ]
         states = [self.states[value] for value in by_row]
-        others = [self.states[value] for value in op.operands if value not in operands]
+        others = [self.states[value] for value in Counter(op.operands) - Counter(operands)]
         result = _widest(op, states + others)
         if result is None and any(isinstance(state, Rows) for state in others):
             result = _whole(Reach.MIXED, op, PAIRS)

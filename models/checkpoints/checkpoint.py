@@ -110,6 +110,10 @@ class Checkpoint:
                 if self._tensors.setdefault(name, tensor) is not tensor:
                     raise HloserveError(f"{source} holds {stored} twice; download it again")
 
+    @property
+    def has_prediction_head(self) -> bool:
+        return "mtp.fc.weight" in self._tensors
+
     def tie_head(self) -> bool:
         """Drops the saved head, unless it differs from the embedding: transformers then uses it."""
         if HEAD not in self._tensors:

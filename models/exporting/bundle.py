@@ -14,7 +14,13 @@ from rich.console import Console
 from hloserve.common.errors import HloserveError
 from hloserve.common.locks import locked
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import BORROWED_FILE, MANIFEST_FILE, PROGRAM_FILES, WEIGHTS_FILE
+from hloserve.hlo_tools.contract import (
+    BORROWED_FILE,
+    DRAFT_FILE,
+    MANIFEST_FILE,
+    PROGRAM_FILES,
+    WEIGHTS_FILE,
+)
 from hloserve.hlo_tools.finite import FiniteCheck
 from hloserve.hlo_tools.manifest import Checksum, Digest, write_manifest
 from hloserve.models.checkpoints.layout import GENERATION_FILE, TOKENIZER_FILES
@@ -30,6 +36,7 @@ MIN_BORROWED_BYTES = 128 << 10
 
 _PROGRAM_FILE = PROGRAM_FILES[0]
 _OWN_FILES = {MANIFEST_FILE, _PROGRAM_FILE, WEIGHTS_FILE, GENERATION_FILE, *TOKENIZER_FILES}
+_OWN_FILES |= {DRAFT_FILE}
 # While an export runs, these and its output's name make the names of what it keeps beside it.
 _LOCK, _NEW, _OLD = ".hloserve-lock-", ".hloserve-new-", ".hloserve-old-"
 
