@@ -6,6 +6,7 @@ since llama-perplexity saves only the likely ones exactly.
 """
 
 import argparse
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -51,6 +52,7 @@ def hloserve(file: Path, chunks: np.ndarray) -> np.ndarray:
 
 def reference(file: Path, checkpoint: Path, chunks: np.ndarray) -> np.ndarray:
     sys.modules["kernels"] = None  # type: ignore[assignment]  # transformers would take ours
+    os.environ["USE_HUB_KERNELS"] = "0"
     import torch
     import transformers
 

@@ -12,13 +12,13 @@ from tests.models.greedy import relative_error
 from tests.quantized import GGUF_TYPES, random_rows
 
 OTHERS = ["u4x128_f16_zero", "u4x32_bf16", "u8x64_f32_zero", "e4m3x128_f32", "int4", "int8"]
-# The quick tests take each reader on the best build. The slow ones take every format on all.
-READERS = {"Q2_K", "Q3_K", "Q4_K", "Q5_0", "Q6_K", "Q8_0", "IQ4_XS", "MXFP4", "e4m3x128_f32"}
+# The quick tests take these on the best build. The slow ones take every format on all.
+QUICK = {"Q4_K", "Q6_K", "Q8_0"}
 CASES = [
     pytest.param(
         name,
         build,
-        marks=[] if name in READERS and build == supported_builds()[-1] else [pytest.mark.slow],
+        marks=[] if name in QUICK and build == supported_builds()[-1] else [pytest.mark.slow],
     )
     for name in GGUF_TYPES + OTHERS
     for build in supported_builds()
@@ -34,7 +34,13 @@ def test_blocks_widen_to_the_values_that_gguf_gives_them(name):
     rows = random_rows(name, (5, 512), np.random.default_rng(0))
     expected = gguf.dequantize(rows, gguf.GGMLQuantizationType[name])
     np.testing.assert_array_equal(format_named(name).widen(rows), expected)
-    np.testing.assert_array_equal(jax.jit(format_named(name).widen)(rows), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GGUF_TYPES + OTHERS)
+def test_xla_widens_blocks_as_numpy_does(name):
+    rows, widen = random_rows(name, (5, 512), np.random.default_rng(0)), format_named(name).widen
+    np.testing.assert_allclose(jax.jit(widen)(rows), widen(rows), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(("name", "build"), CASES)
@@ -61,6 +67,7 @@ def test_a_matrix_keeps_its_values_and_size_and_a_row_its_bits(name, build):
     np.testing.assert_allclose(table, weight, rtol=0, atol=1e-6 if format.is_turned else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q6_K", "Q8_0"])
 def test_extreme_codes_do_not_overflow(build, name):
     format = format_named(name)

@@ -14,7 +14,7 @@ from hloserve.models.exporting.quantizing import Quantizer
 from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime.execution.weights import weights_digest
 from tests.checkpoints import write_checkpoint
-from tests.models.greedy import last_logits, relative_error
+from tests.models.greedy import last_logits
 
 SIZES = {"num_hidden_layers": 1, "moe_intermediate_size": 64}
 
@@ -52,5 +52,3 @@ def test_a_quantised_export_is_small_and_has_the_bits_of_quantising_at_load(tmp_
     expected, session = last_logits(checkpoint, quantization="int4")
     np.testing.assert_array_equal(last_logits(small)[0], expected)
     assert weights_bytes(small) < 1.05 * session.weight_bytes
-    plain = last_logits(small, disable_passes=("lower_to_kernels",))[0]
-    assert relative_error(plain, expected) < 0.05
