@@ -46,6 +46,8 @@ class Format:
     levels: tuple[int, ...] = ()
     is_float: bool = False  # the codes are e4m3
     is_turned: bool = False  # each block holds the Hadamard transform of its weights
+    # The input that each column stands for, if they were sorted into groups. A mark cannot say it.
+    order: tuple[int, ...] = ()
 
     def shape_of(self, stored: tuple[int, ...]) -> tuple[int, ...]:
         if not stored or stored[-1] % self.block_bytes:
@@ -89,7 +91,8 @@ class Format:
             values += minimums[..., None]
         if self.is_turned:
             values = _hadamard(values)
-        return values.reshape(self.shape_of(rows.shape))
+        values = values.reshape(self.shape_of(rows.shape))
+        return values[..., np.argsort(self.order)] if self.order else values
 
 
 @dataclass(frozen=True)

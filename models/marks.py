@@ -5,7 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import Shard
 from hloserve.hlo_tools.formats import Quantized
 from hloserve.hlo_tools.ops import Mark, Op
@@ -23,7 +26,15 @@ def call_marked(
         for form, operand in zip(op.operands, operands, strict=False)
         if isinstance(operand, Quantized)
     }
-    arrays = (each.rows if isinstance(each, Quantized) else each for each in operands)
+    arrays = [each.rows if isinstance(each, Quantized) else each for each in operands]
+    for order in (each.format.order for each in operands if isinstance(each, Quantized)):
+        if order and op is not Op.LINEAR:
+            raise HloserveError(
+                f"a weight of {op} has reordered inputs (desc_act or actorder), which is "
+                "implemented only in dense layers; use another copy of the model"
+            )
+        if order:
+            arrays[0] = jnp.take(arrays[0], np.int32(order), axis=1, mode="clip")
     return _jit(Mark(op, shard, attributes, formats).to_json())(*arrays)
 
 

@@ -216,7 +216,10 @@ class Checkpoint:
             for expert in range(count)
         ]
         if len(set(map(_type, parts))) > 1:
-            raise HloserveError(f"{prefix} in {self._source} mixes dtypes; save it in one dtype")
+            raise HloserveError(
+                f"{prefix} in {self._source} mixes dtypes, or orders of inputs (desc_act); "
+                "save its experts in one form"
+            )
         return stacked(parts)
 
 

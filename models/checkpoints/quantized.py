@@ -7,7 +7,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -119,7 +119,7 @@ class _Parts:
         scales = self._take("scales", FLOAT_DTYPES, None, outputs := words.shape[1])
         zeros = self._take("qzeros", ["I32"], groups := scales.shape[0], None)
         bits = self._bits(32 * zeros.shape[1] / outputs)
-        self._require_order("g_idx", inputs := words.shape[0] * 32 // bits, groups)
+        inputs = words.shape[0] * 32 // bits
         fields = (
             lambda: _codes(array_of(words).T, bits),
             lambda: array_of(scales).T,
@@ -132,7 +132,7 @@ class _Parts:
         inputs = int(array_of(self._take("weight_shape", ["I64", "I32"], 2))[1])
         outputs, bits = words.shape[0], self._bits(32 * words.shape[1] / max(inputs, 1))
         scales = self._take("weight_scale", FLOAT_DTYPES, outputs, None)
-        self._require_order("weight_g_idx", inputs, groups := scales.shape[1])
+        groups = scales.shape[1]
         fields = [lambda: _codes(array_of(words), bits), lambda: array_of(scales)]
         if self._has("weight_zero_point"):
             zeros = self._take("weight_zero_point", ["I32"], -(-outputs * bits // 32), groups)
@@ -152,7 +152,6 @@ class _Parts:
             raise self._fault(f"{name} does not fit whole tiles of {run} by {width}")
         if math.prod(scales.shape) != rows * groups:
             raise self._fault(f"{name} has more than two axes")
-        self._require_order("weight_g_idx", inputs, groups)
 
         def spread(tensor: FileTensor) -> np.ndarray:
             return array_of(tensor).reshape(rows, groups)[np.arange(outputs) // run]
@@ -189,16 +188,16 @@ class _Parts:
         outputs, inputs = shape
         if inputs % (32 * groups):
             raise self._fault(f"its groups of {inputs / groups:g} inputs are not a multiple of 32")
-        block = math.gcd(inputs // groups, 256)
+        block, order = math.gcd(inputs // groups, 256), self._order(inputs, groups)
         name = f"{kind}x{block}_{scale_tensor.dtype.lower()}{'_zero' if zeros else ''}"
 
         def compute() -> list[np.ndarray]:
             spread = functools.partial(np.repeat, repeats=inputs // groups // block, axis=1)
             numbers = (spread(each())[..., None] for each in filter(None, (scales, zeros)))
-            values = codes().reshape(outputs, -1, block)
+            values = (codes()[:, order] if order else codes()).reshape(outputs, -1, block)
             return [_blocks(*numbers, _nibbles(values) if kind == "u4" else values)]
 
-        format = format_named(name)
+        format = replace(format_named(name), order=order)
         return ComputedTensor("U8", format.stored_shape(shape), scale_tensor.spans, compute, format)
 
     def _has(self, name: str) -> bool:
@@ -221,11 +220,15 @@ class _Parts:
             raise self._fault(f"its codes have {bits:g} bits, not 4 or 8")
         return int(bits)
 
-    def _require_order(self, name: str, inputs: int, groups: int) -> None:
-        if self._has(name):
-            listed = array_of(self._take(name, ["I32"], inputs))
-            if (listed != np.arange(inputs) * groups // inputs).any():
-                raise self._fault(f"{name} reorders its groups (desc_act or actorder)")
+    def _order(self, inputs: int, groups: int) -> tuple[int, ...]:
+        """The inputs, group by group, unless they are so already."""
+        if not (name := next(filter(self._has, ("g_idx", "weight_g_idx")), None)):
+            return ()
+        listed = array_of(self._take(name, ["I32"], inputs))
+        order = np.argsort(listed, kind="stable")
+        if (listed[order] != np.arange(inputs) * groups // inputs).any():
+            raise self._fault(f"{name} does not list {groups} groups of one size")
+        return () if (order == np.arange(inputs)).all() else tuple(order.tolist())
 
     def _fault(self, cause: str) -> HloserveError:
         return HloserveError(

@@ -203,7 +203,8 @@ def test_cache_is_listed_and_cleared(run, tmp_path, monkeypatch):
     assert "my model" in listed and listed.count("a.gguf") == 1
     monkeypatch.chdir(tmp_path)
     assert run("cache", "clear", "a.gguf")[1].startswith("1 entries")
-    assert "holds nothing of a.gguf" in run("cache", "clear", "a.gguf")[2]
+    with pytest.raises(ValueError, match="holds nothing of other"):
+        run("cache", "clear", "other")
     with Holder() as holder:
         holder.load(lambda: ArtifactCache().find("bundles", "key"))
         assert "a running process uses them\n1 entries" in run("cache", "clear")[1]

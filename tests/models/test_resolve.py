@@ -61,7 +61,7 @@ def test_changed_settings_or_block_size_give_a_new_bundle(checkpoint):
 @pytest.fixture
 def unexported(checkpoint, monkeypatch):
     """Resolves the checkpoint with an export that writes nothing, since only its key matters."""
-    monkeypatch.setattr(checkpoint_export, "convert", lambda *_: None)
+    monkeypatch.setattr(checkpoint_export, "convert", lambda *_, **__: None)
     return lambda: resolve_bundle(str(checkpoint))
 
 
@@ -115,8 +115,8 @@ def test_two_processes_at_once_get_the_same_whole_bundle(checkpoint):
 def test_checkpoint_that_changes_during_export_is_not_cached(checkpoint, monkeypatch):
     convert = checkpoint_export.convert
 
-    def convert_then_edit(*arguments):
-        convert(*arguments)
+    def convert_then_edit(*arguments, **settings):
+        convert(*arguments, **settings)
         (checkpoint / "generation_config.json").write_text("{}")
 
     monkeypatch.setattr(checkpoint_export, "convert", convert_then_edit)

@@ -20,6 +20,7 @@ from tests.checkpoints import CHAT_TEMPLATE, END_OF_TEXT, END_OF_TURN
 from tests.gguf_files import write_pair
 from tests.models.greedy import OPTIONS, last_logits, relative_error
 
+PLAIN_XLA = {"disable_passes": ("lower_to_kernels",), "role": "prefill"}  # which has one shape
 SLOW = pytest.mark.slow
 
 
@@ -48,9 +49,7 @@ def test_a_split_file_answers_alike_with_kernels_and_with_plain_xla(tmp_path):
     file, checkpoint = write_pair(tmp_path, "qwen3_moe", parts=6, num_hidden_layers=1)
     assert file.name == "model-00001-of-00003.gguf"
     expected = last_logits(checkpoint)[0]
-    assert (
-        relative_error(last_logits(file, disable_passes=("lower_to_kernels",))[0], expected) < 1e-3
-    )
+    assert relative_error(last_logits(file, **PLAIN_XLA)[0], expected) < 1e-3
     assert relative_error(last_logits(file)[0], expected) < 0.05
 
 

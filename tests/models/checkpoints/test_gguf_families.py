@@ -1,7 +1,7 @@
 """Each family as llama.cpp converts it.
 
-`gguf_headers.json` has the keys and shapes that its converter wrote for these tiny models. With
-LLAMA_CPP_SOURCE set to its source folder, and sentencepiece installed, the converter itself runs.
+`gguf_headers.json` has each tiny model's config, and the keys and shapes that the converter wrote.
+With LLAMA_CPP_SOURCE set to llama.cpp's folder, and sentencepiece installed, that runs too.
 """
 
 import json
@@ -19,36 +19,12 @@ from hloserve.models.checkpoints.gguf_file import GgufFile
 from hloserve.models.checkpoints.tensors import ComputedTensor
 from hloserve.models.exporting.weight_tree import WeightTree
 from tests.checkpoints import VOCAB_SIZE, write_json
-from tests.families import FULL, YARN, config_of, write_published
+from tests.families import write_published
 from tests.models.greedy import last_logits, relative_error
 
 HEADERS = json.loads(Path(__file__).with_name("gguf_headers.json").read_text())
 TOKENIZER = {"model": "gpt2", "pre": "gpt-2", "tokens": ["a", "aa"], "token_type": [1, 1]}
 TOKENIZER = {f"tokenizer.ggml.{k}": v for k, v in (TOKENIZER | {"merges": ["a a"]}).items()}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-# GGUF cannot say everything that config.json can, so these are as in published models.
-CHANGES = {
-    "llama": {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}},
-    "qwen2": {"rope_scaling": YARN | {"rope_type": "yarn"}},
-    "gemma2": {"query_pre_attn_scalar": 24},
-    "gemma3_text": {
-        "query_pre_attn_scalar": 24,
-        "num_hidden_layers": 6,
-        "sliding_window_pattern": 6,
-    },
-    "gemma4_text": {"num_kv_shared_layers": 0},
-    "smollm3": {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0], "layer_types": [FULL] * 4},
-    "gpt2": {"scale_attn_by_inverse_layer_idx": False, "n_ctx": 4200},
-    "qwen3_next": {"norm_topk_prob": True, "mlp_only_layers": []},
-    "lfm2": {"layer_types": ["conv", FULL], "conv_bias": False}
-    | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0},
-    "granitemoehybrid": {
-        "hidden_size": 96,
-        "mamba_d_head": 32,
-        "mamba_expand": 2,
-        "mamba_d_conv": 4,
-    },
-}
 CONVERT = f"""
 import json, os, pathlib, sys
 sys.modules["kernels"], root = None, os.environ["LLAMA_CPP_SOURCE"]
@@ -74,13 +50,13 @@ model.write()
 
 
 def test_every_gguf_family_has_a_header():
-    names = {keys["general.architecture"] for keys, _ in HEADERS.values()}
+    names = {keys["general.architecture"] for _, keys, _ in HEADERS.values()}
     assert names == {form.name for each in architectures().values() for form in each.gguf}
 
 
 @pytest.mark.parametrize("family", HEADERS)
 def test_a_converted_header_gives_the_model_that_its_config_does(tmp_path, monkeypatch, family):
-    keys, listed = HEADERS[family]
+    fields, keys, listed = HEADERS[family]
     shapes = {name: tuple(map(int, shape)) for name, *shape in map(str.split, listed.split(", "))}
     tensors = {
         name: ComputedTensor("F32", shape, (), lambda shape=shape: [np.ones(shape, np.float32)])
@@ -88,7 +64,7 @@ def test_a_converted_header_gives_the_model_that_its_config_does(tmp_path, monke
     }
     monkeypatch.setattr(gguf_model, "read_gguf", lambda _: GgufFile(keys | TOKENIZER, tensors))
     config, checkpoint, _ = gguf_model.read_model(tmp_path)
-    write_json(tmp_path / "config.json", config_of(family, **CHANGES.get(family, {})))
+    write_json(tmp_path / "config.json", fields)
     actual, expected = map(build_model, (config, read_config(tmp_path / "config.json")))
     leaves = {name: leaf.shape for name, leaf in WeightTree(expected).leaves.items()}
     assert checkpoint.take(leaves).keys() == WeightTree(actual).leaves.keys()
@@ -102,7 +78,7 @@ def test_a_converted_header_gives_the_model_that_its_config_does(tmp_path, monke
 @pytest.mark.skipif("LLAMA_CPP_SOURCE" not in os.environ, reason="needs llama.cpp's converter")
 @pytest.mark.parametrize("family", HEADERS)
 def test_a_converted_file_answers_as_its_checkpoint(tmp_path, family):
-    source = write_published(tmp_path / "checkpoint", family, **CHANGES.get(family, {}))
+    source = write_published(tmp_path / "checkpoint", family, **HEADERS[family][0])
     file = tmp_path / "model.gguf"
     subprocess.run([sys.executable, "-c", CONVERT, source, file, json.dumps(TOKENIZER)], check=True)
     assert relative_error(last_logits(file)[0], last_logits(source)[0]) < 1e-3

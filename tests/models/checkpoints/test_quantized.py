@@ -34,6 +34,12 @@ def quantised(form, shape, random):
         order = [0, 2, 4, 6, 1, 3, 5, 7]
         parts = {"qweight": words(codes.T, 4, order), "qzeros": words(zeros.T, 4, order)}
         parts["scales"] = scales.T
+    elif form == "gptq-sorted":
+        parts, weight = quantised("gptq-4", shape, random)
+        shuffle, shifts = random.permutation(inputs), np.arange(0, 32, 4)
+        codes = (parts["qweight"].T[..., None] >> shifts & 15).reshape(shape)
+        parts |= {"qweight": words(codes[:, shuffle], 4).T, "g_idx": parts["g_idx"][shuffle]}
+        return parts, weight.take(shuffle, axis=1)
     elif method == "gptq":
         parts = {"qweight": words(codes, bits).T, "qzeros": words(zeros.T - 1, bits)}
         parts |= {"scales": scales.T, "g_idx": np.arange(inputs, dtype=np.int32) // group}
@@ -78,7 +84,7 @@ def write_quantised(folder, form, family="qwen3", **settings):
 
 
 @pytest.mark.parametrize(
-    "form", ["awq", "gptq-4", "gptq-8", "packed-4", "packed-8", "int-8", "fp8"]
+    "form", ["awq", "gptq-4", "gptq-8", "gptq-sorted", "packed-4", "packed-8", "int-8", "fp8"]
 )
 def test_each_layout_keeps_its_values(tmp_path, form):
     parts, expected = quantised(form, (40, 96), np.random.default_rng(0))
@@ -90,10 +96,14 @@ def test_each_layout_keeps_its_values(tmp_path, form):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("form", "family"), [("gptq-4", "qwen3_moe"), ("fp8", "llama")])
+@pytest.mark.parametrize(
+    ("form", "family"), [("gptq-4", "qwen3_moe"), ("gptq-sorted", "qwen3"), ("fp8", "llama")]
+)
 def test_a_quantised_checkpoint_answers_as_the_plain_one_with_its_values(tmp_path, form, family):
     small, plain = write_quantised(tmp_path, form, family)
-    error = relative_error(last_logits(small)[0], last_logits(plain)[0])
+    actual, session = last_logits(small)
+    error = relative_error(actual, last_logits(plain)[0])
+    assert session.same_bits
     assert error < (1e-4 if form == "fp8" else 0.03)
 
 
@@ -118,7 +128,7 @@ def test_mxfp4_experts_have_the_values_that_transformers_gives_them(tmp_path):
         ("awq", {"version": "GEMV"}, {}, "awq with version 'GEMV' is not implemented"),
         ("gptq-4", {"bits": 3}, {}, "gptq with bits 3"),
         ("packed-4", {"transform_config": {"config_groups": 1}}, {}, "with transform_config"),
-        ("gptq-4", {}, {"g_idx": lambda a: a[::-1]}, "g_idx reorders its groups .desc_act"),
+        ("gptq-4", {}, {"g_idx": lambda a: 0 * a}, "g_idx does not list 2 groups of one size"),
         ("gptq-4", {}, {"bias": lambda a: a + 1}, "no place for, such as .*up_proj.bias"),
         ("awq", {}, {"scales": lambda a: a[:, 1:]}, r"scales is F16.2, 95., which does not fit"),
         ("int-8", {}, {"weight_scale": lambda a: a.repeat(4, 1)}, "groups of 16 inputs"),
@@ -133,3 +143,8 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, form, settings, ed
     save_file(tensors, small / "model.safetensors")
     with pytest.raises(HloserveError, match=message):
         resolve_bundle(str(small))
+
+
+def test_experts_with_reordered_inputs_are_refused_by_name(tmp_path):
+    with pytest.raises(HloserveError, match="desc_act"):
+        resolve_bundle(str(write_quantised(tmp_path, "gptq-sorted", "qwen3_moe")[0]))
