@@ -90,7 +90,7 @@ def parse_flags(name: str, arguments: Sequence[str]) -> flags.FlagValues:
     if operands and operand.value is None:
         operand.value = operands.pop(0)
     if operands and "model" in known and values.model is None:
-        values.model = operands.pop(0)
+        values["model"].value = operands.pop(0)
     if operands:
         raise HloserveError(f"unexpected argument {operands[0]!r}; quote a value that has spaces")
     if not operand.value:

@@ -28,8 +28,8 @@ class Fields(NamedTuple):
 
     codes: Array
     scales: Array
-    minimums: Array | None = None
-    factors: Array | None = None  # one for each group, or a pair, or a byte that holds a pair
+    minimums: Array = None
+    factors: Array = None  # one for each group, or a pair, or a byte that holds a pair
 
 
 @dataclass(frozen=True)

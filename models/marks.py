@@ -34,7 +34,7 @@ def call_marked(
                 "implemented only in dense layers; use another copy of the model"
             )
         if order:
-            arrays[0] = jnp.take(arrays[0], np.int32(order), axis=1, mode="clip")
+            arrays[0] = jnp.take(arrays[0], np.array(order, np.int32), axis=1, mode="clip")
     return _jit(Mark(op, shard, attributes, formats).to_json())(*arrays)
 
 

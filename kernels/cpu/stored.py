@@ -22,7 +22,8 @@ def packed_bytes(library: Library, format: Format, outputs: int, inputs: int) ->
 def pack(library: Library, format: Format, rows: np.ndarray, threads: int, to: np.ndarray) -> int:
     """Writes a matrix's entry, and returns its size."""
     fields = [0 if each is None else np.ascontiguousarray(each) for each in format.fields(rows)]
-    form = _codec(format), *format.shape_of(rows.shape), _scaling(format)
+    outputs, inputs = format.shape_of(rows.shape)
+    form = _codec(format), outputs, inputs, _scaling(format)
     return library.call("pack_stored", *form, *fields, threads, to)
 
 

@@ -211,7 +211,7 @@ class _Vocabulary:
 
     def _wrapping(self, adds_bos: bool) -> Step | None:
         def ends(kind: str, is_added: bool) -> list[str]:
-            return list(filter(None, [is_added and self.named(kind)]))
+            return [token] if is_added and (token := self.named(kind)) else []
 
         before, after = ends("bos", adds_bos), ends("eos", self._keys.get("add_eos_token", False))
         marks = [{"SpecialToken": {"id": token, "type_id": 0}} for token in before + after]

@@ -140,7 +140,7 @@ class Metadata:
         """As config.json names them."""
         if self.get("attention.causal") is False:
             raise HloserveError("attention.causal is false, which is not implemented")
-        fields = self.fields(**_USUAL_FIELDS) | {
+        fields: dict[str, Any] = self.fields(**_USUAL_FIELDS) | {
             "vocab_size": self.shapes["token_embd.weight"][0],
             "num_hidden_layers": len(self.layers),
             "tie_word_embeddings": "output.weight" not in self.shapes,

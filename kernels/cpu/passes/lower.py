@@ -22,7 +22,7 @@ def lower_to_kernels(module: mlir.Module) -> Outcome:
             continue
         forms = list(zip(op.operands, mark.op.operands, strict=False))
         parts = [
-            tracer.stored(value, format) if (format := mark.format_of(i)) else tracer.part(value)
+            tracer.stored(value, kind) if (kind := mark.format_of(i)) else tracer.part(value)
             for i, (value, form) in enumerate(forms)
             if form.kind == "weight"
         ]

@@ -15,6 +15,7 @@ from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.execution.compiler import Compiler
 from hloserve.runtime.execution.session import Session
 from tests.checkpoints import write_checkpoint
+from tests.gguf_files import write_pair
 from tests.models.greedy import greedy
 
 PROMPT = list(range(30, 100))
@@ -110,3 +111,13 @@ def test_a_size_that_does_not_divide_the_heads_is_refused(tiny_bundle):
 def test_more_devices_than_there_are_is_refused(tiny_bundle):
     with pytest.raises(ValueError, match="JAX_NUM_CPU_DEVICES=64"):
         Session(tiny_bundle, SessionOptions(platform="cpu", tensor_parallel_size=64))
+
+
+def test_a_quantised_weight_is_cut_only_between_its_blocks(tmp_path):
+    file, _ = write_pair(tmp_path, "qwen3", {"attn_output.weight": "Q4_0"}, num_hidden_layers=1)
+    program = load_program(resolve_bundle(str(file)))
+    options = SessionOptions(platform="cpu", threads=1, tensor_parallel_size=2, num_blocks=8)
+    compiler = Compiler(program, options, SessionConfig.from_program(program, options))
+    cut = compiler.rewrite().outcomes["shard"].weights
+    assert {"layers.0.self_attn.o_proj.weight", "layers.0.mlp.up_proj.weight"} <= cut.keys()
+    assert "layers.0.mlp.down_proj.weight" not in cut  # each of its rows is one block
