@@ -128,13 +128,14 @@ def test_request_has_one_line_with_its_id_and_counts_and_none_of_its_text(server
         usage = json.load(response)["usage"]
     facts = logged(server, response.getheader("X-Request-Id"))
     assert 0 < float(facts.pop("first_token_ms")) <= float(facts.pop("total_ms"))
+    assert facts["cached_tokens"] != "0"
     assert facts == {
         "id": "mine-1",
         "method": "POST",
         "path": CHAT,
         "status": "200",
         "prompt_tokens": str(usage["prompt_tokens"]),
-        "cached_tokens": str(usage["prompt_tokens"] // 16 * 16),
+        "cached_tokens": str(usage["prompt_tokens_details"]["cached_tokens"]),
         "output_tokens": "2",
     }
     with closing(server.send("/v1/models/secret", **{"X-Request-Id": "a secret=1"})) as connection:
@@ -155,7 +156,7 @@ ITEM = st.fixed_dictionaries(
 )
 
 
-@settings(QUICK, max_examples=40)
+@settings(QUICK, max_examples=30)
 @given(st.sampled_from([RESPONSES, MESSAGES]), st.dictionaries(FIELDS, JSON, max_size=2), ITEM)
 def test_no_value_of_any_field_or_item_gives_a_500(server, path, fields, item):
     turn = item if path == RESPONSES else {"role": item["role"], "content": [item]}

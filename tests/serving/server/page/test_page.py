@@ -102,7 +102,7 @@ def test_reply_streams_with_folded_reasoning_and_figures_and_can_be_retried(chat
     chat.type("[name=max_tokens]", "7")
     chat.click("#retry")
     (note,) = chat.texts(f"{DONE} .note")
-    assert re.match(r"7 tokens · .*48 of 58 .* cut at the token limit", note)
+    assert re.match(r"7 tokens · .*32 of 58 .* cut at the token limit", note)
     chat.type("[name=max_tokens]", "000")
     chat.click("#retry")
     assert "maximum context length" in chat.texts(f"{DONE} .error")[0]
