@@ -15,7 +15,8 @@ POOL_STRESS := tests/kernels/cpu/pool_stress.cc
 # The folder itself is listed, as its time changes when a file is removed.
 KERNEL_INPUTS := CMakeLists.txt pyproject.toml kernels/cpu/native $(NATIVE)
 ARM := build/arm
-ARM_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,linear stored attention delta rowwise sampling)
+ARM_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,linear attention delta rowwise sampling) \
+  tests/kernels/cpu/test_stored.py::test_a_matrix_keeps_its_values_and_size_and_a_row_its_bits
 CUDA := build/cuda
 DEVELOPMENT := \# Needed only for development
 

@@ -82,6 +82,8 @@ class _Lowering:
     def obstacle(self, op: Operation, mark: Mark) -> str | None:
         if mark.op is Op.RECURRENT:
             return "its tokens go one at a time through a loop, which is slow for long prompts"
+        if mark.formats:
+            return "its weights are stored quantised, and XLA widens them in every step"
         if self._platform == "tpu" and mark.op.pool and op.results[1] not in self._private:
             return "other ops use its pool"
         if mark.op not in _KERNELS:

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 import shutil
@@ -9,10 +10,13 @@ import numpy as np
 import pytest
 
 from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.program import load_program
+from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.models.checkpoints.gguf_text import text_files
 from hloserve.models.exporting.checkpoint_export import read_checkpoint
 from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime.execution.batch import BatchRow
+from hloserve.runtime.execution.compiler import Compiler
 from hloserve.runtime.execution.session import Session
 from hloserve.serving.prompt.text_model import TextModel
 from hloserve.serving.text.tokenizer import Tokenizer
@@ -63,6 +67,15 @@ def test_an_8_bit_file_has_a_4_bit_copy_to_draft_from(tmp_path):
         rows = [BatchRow([40], 0, [0], 1)]
         exact, drafted = (np.array(session.run(rows, on_copy=on))[0] for on in (False, True))
         assert 0.01 < relative_error(drafted, exact) < 0.6
+
+
+@SLOW
+def test_an_accelerator_leaves_quantised_matmuls_to_their_reference(pair):
+    program = load_program(resolve_bundle(str(pair[0])))
+    options = dataclasses.replace(OPTIONS, platform="tpu")
+    compiler = Compiler(program, options, SessionConfig.from_program(program, options))
+    left = compiler.rewrite().outcomes["lower_to_kernels"].left
+    assert left["linear: its weights are stored quantised, and XLA widens them in every step"] == 8
 
 
 def test_quantised_weights_are_not_quantised_again(pair):
