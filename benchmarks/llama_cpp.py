@@ -34,6 +34,7 @@ class Work:
     streams: int = 1
     chat_temperature: float | None = None  # for real prompts, with drafts as by default
     peer_drafts: bool = False
+    same_file: bool = False  # hloserve reads the GGUF file too
 
     @property
     def new_tokens(self) -> int:
@@ -67,6 +68,8 @@ WORKS = {
     "moe": Work("Decode", "qwen3-moe-slice", Q4_K_M),
     "moe_streams": Work("Decode, 16 streams", "qwen3-moe-slice", Q4_K_M, **STREAMS),
     "moe_prefill": Work("Prefill", "qwen3-moe-slice", Q4_K_M, **PREFILL),
+    "gguf": Work("Decode", "smol-1.7b", (None, "q4_k_m"), same_file=True),
+    "gguf_prefill": Work("Prefill", "smol-1.7b", (None, "q4_k_m"), **PREFILL, same_file=True),
     "gemma": Work("Decode", "gemma3-1b"),
     "gemma_prefill": Work("Prefill", "gemma3-1b", **PREFILL),
     "hybrid": Work("Decode", "qwen3.5-0.8b"),
@@ -88,6 +91,7 @@ def hloserve(work: Work, peers: Path, threads: int) -> float:
     flags = {"model": peers / work.model, "prompt_tokens": work.prompt_tokens, "threads": threads}
     flags |= {"max_tokens": work.new_tokens, "concurrency": work.streams, "top_p": 0.95}
     flags |= {"temperature": 1, "quantization": work.types[0]}
+    flags |= {"model": work.gguf(peers)} if work.same_file else {}
     if work.chat_temperature is not None:
         flags |= {"prompt_tokens": None, "input": CHAT_PROMPTS, "max_tokens": CHAT_TOKENS}
         flags |= {"temperature": work.chat_temperature, "speculative": "auto"}
@@ -150,7 +154,7 @@ def compare(work: Work, args: argparse.Namespace) -> str:
     ours, *peers = zip(*rounds, strict=True)
     cells = [
         work.model,
-        work.types[0] or "exact",
+        "the same file" if work.same_file else work.types[0] or "exact",
         work.title,
         work.types[1].upper(),
         f"{statistics.median(ours):.1f}",

@@ -5,12 +5,13 @@ import enum
 FORMAT_VERSION = 2  # of bundles
 MANIFEST_FILE = "manifest.json"  # the format version, and checksums
 WEIGHTS_FILE = "weights.safetensors"
+BORROWED_FILE = "borrowed.json"  # only in the cache: the weights that stay in their checkpoint
 PROGRAM_FILES = ("program.mlirbc", "program.mlir", "program.hlo", "program.hlo.pb")
 DRAFT_FILE = "draft.mlirbc"  # a second program over the same weights: a multi-token head
 
 NAME_ATTRIBUTE = "hloserve.name"  # a string on an entry parameter; wins over its location
 # Fields of `Signature` that a module states, each as the attribute `hloserve.NAME`.
-MODULE_FACTS = ("max_model_len", "default_model_len", "window", "outputs")
+MODULE_FACTS = ("max_model_len", "default_model_len", "window", "outputs", "stored_bits")
 OP_ATTRIBUTE = "hloserve.op"  # `Mark.to_json()`, on a function that also has `no_inline`
 
 BLOCK_SIZE_MULTIPLE = 16  # attention kernels load this many positions at once

@@ -1,30 +1,34 @@
-"""Turns a Hugging Face checkpoint into a bundle."""
+"""Turns a Hugging Face checkpoint or a GGUF file into a bundle."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 from hloserve.common.errors import HloserveError
 from hloserve.models.architectures import build_model, read_config, stored_rules
-from hloserve.models.checkpoints.checkpoint import Checkpoint
+from hloserve.models.checkpoints.checkpoint import Checkpoint, folder_tensors
 from hloserve.models.checkpoints.hub import download_checkpoint
 from hloserve.models.checkpoints.layout import CONFIG_FILE, checked_block_size, is_bundle
-from hloserve.models.checkpoints.locate import local_folder, require_config
+from hloserve.models.checkpoints.locate import local_source, require_config
+from hloserve.models.checkpoints.quantized import joined, read_scheme
 from hloserve.models.checkpoints.text_side import read_text_files
 from hloserve.models.exporting.bundle import staged, write_bundle
 from hloserve.models.exporting.decoder_programs import trace_decoder
+from hloserve.models.exporting.quantizing import Quantizer
 from hloserve.models.exporting.weight_tree import WeightTree
 from hloserve.models.layers.architecture import Rules
 from hloserve.models.layers.config import DecoderConfig
 
 
-def export_checkpoint(model: str, output: Path, block_size: int | None = None) -> None:
-    """Writes the bundle of a hub id or checkpoint folder to `output`, whole or not at all."""
+def export_checkpoint(
+    model: str, output: Path, block_size: int | None = None, quantizer: Quantizer | None = None
+) -> None:
+    """Writes the bundle of a hub id, checkpoint or GGUF file to `output`, whole or not at all."""
     block_size = checked_block_size(block_size)
     with staged(Path(output)) as folder:
-        source = local_folder(model) or download_checkpoint(model)
+        source = local_source(model) or download_checkpoint(model)
         if is_bundle(source):
             raise HloserveError(f"{model} is already a bundle; serve it, or copy the folder")
-        convert(read_checkpoint(source), folder, block_size)
+        convert(read_checkpoint(source), folder, block_size, quantizer)
 
 
 class Source(NamedTuple):
@@ -35,19 +39,33 @@ class Source(NamedTuple):
 
 def read_checkpoint(source: Path, rules: Rules | None = None) -> Source:
     """Reads all but the weights' values. By default, the architecture's rules name them."""
+    if source.is_file():
+        from hloserve.models.checkpoints.gguf_model import read_model
+
+        return Source(*read_model(source))
     require_config(source)
     config = read_config(source / CONFIG_FILE)
-    checkpoint = Checkpoint(source, stored_rules(config) if rules is None else rules)
+    rules = stored_rules(config) if rules is None else rules
+    tensors = joined(read_scheme(source / CONFIG_FILE), folder_tensors(source), source)
+    checkpoint = Checkpoint(source, tensors.items(), [rules])
     return Source(config, checkpoint, read_text_files(source))
 
 
-def convert(source: Source, folder: Path, block_size: int) -> None:
-    """Fills an empty `folder`. Weights keep their bits, and pass through a small buffer."""
+def convert(
+    source: Source,
+    folder: Path,
+    block_size: int,
+    quantizer: Quantizer | None = None,
+    borrows: bool = False,
+) -> None:
+    """Fills an empty `folder`. Weights pass through memory one at a time, or a piece at a time."""
     config, checkpoint, texts = source
     if config.tie_word_embeddings and not checkpoint.tie_head():
         config = config.model_copy(update={"tie_word_embeddings": False})
     model = build_model(config, checkpoint.has_prediction_head)
     tree = WeightTree(model)
     tensors = checkpoint.take({name: leaf.shape for name, leaf in tree.leaves.items()})
+    if quantizer:
+        tensors = quantizer.apply(model, tensors)
     program = trace_decoder(model, tensors, block_size, folder)
-    write_bundle(folder, program, tensors, texts, checkpoint.has_images)
+    write_bundle(folder, program, tensors, texts, checkpoint.has_images, borrows)
