@@ -1,6 +1,7 @@
 """Random rank-16 adapters on every linear: the error against peft, and what eight of them cost."""
 
 import argparse
+import os
 import sys
 import tempfile
 import time
@@ -17,6 +18,7 @@ PROMPT = list(range(100, 164))
 def save_adapters(model: str, folders: list[Path]) -> np.ndarray:
     """Returns peft's log-probabilities of the prompt's tokens under the last."""
     sys.modules["kernels"] = None  # type: ignore[assignment]  # ours is not transformers' plug-in
+    os.environ["USE_HUB_KERNELS"] = "0"
     import peft
     import torch
     import transformers

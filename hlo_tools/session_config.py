@@ -90,6 +90,11 @@ class SessionConfig:
         if violations := (*program.obstacles, *found.violations):
             listed = "".join(f"\n  - {violation}" for violation in violations)
             raise HloserveError(f"{program.path} cannot be served:{listed}")
+        if options.quantization and (bits := program.signature.stored_bits):
+            raise HloserveError(
+                f"quantization is {options.quantization}, but the weights are already quantised, "
+                f"to {bits} bits, and are served as they are; leave it out"
+            )
         if found.logits_output is None:
             return cls._for_encoder(program, found, options)
 
@@ -215,7 +220,10 @@ def _no_room(
     if options.platform in (None, "cpu"):
         sizes = {name: weight_bytes(weights, name) for name in _QUANTIZED_BYTES}
         ways = [
-            f"--quantization={name} ({describe_bytes(n)})" for name, n in sizes.items() if n < size
+            f"--quantization={name} ({describe_bytes(n)})"
+            for name, n in sizes.items()
+            if n < size
+            and all(p.type.dtype != "ui8" for p in weights)  # which are quantised already
         ]
     else:
         ways = ["more devices with --tensor_parallel_size", "--platform=cpu with --quantization"]

@@ -5,17 +5,37 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import Shard
+from hloserve.hlo_tools.formats import Quantized
 from hloserve.hlo_tools.ops import Mark, Op
 
 _PREFIX = "hloserve_op_"
 
 
-def call_marked(op: Op, *operands: jax.Array, shard: Shard = Shard.NONE, **attributes: Any) -> Any:
+def call_marked(
+    op: Op, *operands: jax.Array | Quantized, shard: Shard = Shard.NONE, **attributes: Any
+) -> Any:
     """Runs the op's reference, as a function of the program."""
     op.check([(str(operand.dtype), operand.shape) for operand in operands])
-    return _jit(Mark(op, shard, attributes).to_json())(*operands)
+    formats = {
+        form.name.rstrip("?"): operand.format.name
+        for form, operand in zip(op.operands, operands, strict=False)
+        if isinstance(operand, Quantized)
+    }
+    arrays = [each.rows if isinstance(each, Quantized) else each for each in operands]
+    for order in (each.format.order for each in operands if isinstance(each, Quantized)):
+        if order and op is not Op.LINEAR:
+            raise HloserveError(
+                f"a weight of {op} has reordered inputs (desc_act or actorder), which is "
+                "implemented only in dense layers; use another copy of the model"
+            )
+        if order:
+            arrays[0] = jnp.take(arrays[0], np.array(order, np.int32), axis=1, mode="clip")
+    return _jit(Mark(op, shard, attributes, formats).to_json())(*arrays)
 
 
 def mark_of(symbol: str) -> Mark | None:

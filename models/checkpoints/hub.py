@@ -12,6 +12,8 @@ from hloserve.models.architectures import read_config
 from hloserve.models.checkpoints.checkpoint import no_weights_error, shard_names
 from hloserve.models.checkpoints.encoder_model import is_encoder, read_encoder
 from hloserve.models.checkpoints.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, TEXT_FILES
+from hloserve.models.checkpoints.locate import downloaded_source, gguf_choices, hub_gguf, part_names
+from hloserve.models.checkpoints.quantized import read_scheme
 from hloserve.models.checkpoints.sentence_files import module_files
 
 
@@ -20,17 +22,20 @@ def download_text_files(repo_id: str) -> Path:
 
 
 def download_checkpoint(repo_id: str) -> Path:
-    """Returns the snapshot's folder. With no network, one downloaded earlier serves."""
+    """Returns the snapshot's folder, or its GGUF file. With no network, an earlier one serves."""
+    if gguf := hub_gguf(repo_id):
+        return downloaded_source(repo_id) or _download_gguf(*gguf)
     folder = download_text_files(repo_id)
     if not (folder / CONFIG_FILE).exists():
         raise HloserveError(
-            f"{repo_id} has no {CONFIG_FILE}; if it is GGUF or an adapter, use the safetensors "
-            "checkpoint that it was made from"
+            f"{repo_id} has no {CONFIG_FILE}; if it is GGUF, add a type, as in {repo_id}:Q4_K_M, "
+            "and if it is an adapter, give it as --lora_modules"
         )
     if is_encoder(folder):  # refuse now, rather than after gigabytes
         read_encoder(download_files(repo_id, [CONFIG_FILE, *module_files(folder)]))
     else:
         read_config(folder / CONFIG_FILE)
+        read_scheme(folder / CONFIG_FILE)
     is_sharded = (folder / INDEX_FILE).exists()
     folder = download_files(
         repo_id, shard_names(folder / INDEX_FILE) if is_sharded else [SINGLE_FILE]
@@ -40,6 +45,17 @@ def download_checkpoint(repo_id: str) -> Path:
             names = HfApi().list_repo_files(repo_id)
         raise no_weights_error(repo_id, names)
     return folder
+
+
+def _download_gguf(repo_id: str, type: str) -> Path:
+    with _explained(repo_id):
+        names = HfApi().list_repo_files(repo_id)
+    if len(choices := gguf_choices(names, type)) != 1:
+        raise HloserveError(
+            f"{repo_id} has {len(choices)} GGUF files of type {type}; after the colon, give the "
+            f"end of one file's name: {', '.join(choices or gguf_choices(names)) or 'it has none'}"
+        )
+    return download_files(repo_id, part_names(choices[0])) / choices[0]
 
 
 def download_files(repo_id: str, names: Sequence[str]) -> Path:

@@ -13,7 +13,7 @@ from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import DEFAULT_BLOCK_SIZE, Result
 from hloserve.models import ops
 from hloserve.models.batch import Batch
-from hloserve.models.checkpoints.checkpoint import Checkpoint
+from hloserve.models.checkpoints.checkpoint import Checkpoint, folder_tensors
 from hloserve.models.checkpoints.encoder_model import EncoderModel
 from hloserve.models.checkpoints.sentence_files import (
     Dense,
@@ -25,6 +25,7 @@ from hloserve.models.checkpoints.tensors import FileTensor
 from hloserve.models.checkpoints.text_side import read_text_files
 from hloserve.models.exporting.bundle import write_bundle
 from hloserve.models.exporting.program import trace_program
+from hloserve.models.exporting.quantizing import Quantizer
 from hloserve.models.exporting.weight_tree import WeightTree
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -36,11 +37,15 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def convert_encoder(model: EncoderModel, folder: Path) -> None:
+def convert_encoder(
+    model: EncoderModel, folder: Path, quantizer: Quantizer | None, borrows: bool
+) -> None:
     """Fills an empty `folder`."""
     source, body, recipe = model
     texts, tree = read_text_files(source) | recipe.encoding.as_file(), WeightTree(body.model)
     tensors = _take(source, body.rules, {name: leaf.shape for name, leaf in tree.leaves.items()})
+    if quantizer:
+        tensors = quantizer.apply(body.model, tensors)
     for path, stage in recipe.stages.items():
         if isinstance(stage, Dense):
             shapes = {f"{path}.weight": (stage.out_features, stage.in_features)}
@@ -54,11 +59,11 @@ def convert_encoder(model: EncoderModel, folder: Path) -> None:
     program = trace_program(
         step, tensors, (), DEFAULT_BLOCK_SIZE, body.max_model_len, default_model_len=length
     )
-    write_bundle(folder, program, tensors, texts)
+    write_bundle(folder, program, tensors, texts, borrows=borrows)
 
 
 def _take(folder: Path, rules: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, FileTensor]:
-    return Checkpoint(folder, rules).take(shapes)
+    return Checkpoint(folder, folder_tensors(folder).items(), [rules]).take(shapes)
 
 
 def _outputs(

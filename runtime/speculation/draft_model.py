@@ -67,13 +67,14 @@ class _Mirror:
 
 class DraftModel:
     def __init__(self, bundle: Path, target: Session) -> None:
+        is_quantized = load_program(bundle).signature.stored_bits
         options = SessionOptions(
             num_blocks=min(
                 MAX_BLOCKS, target.config.max_num_seqs * target.config.max_blocks_per_seq
             ),
             max_num_seqs=min(MAX_ROWS, target.config.max_num_seqs),
             platform=target.platform,
-            quantization=target.options.quantization,
+            quantization=None if is_quantized else target.options.quantization,
             threads=target.options.threads,
         )
         try:
