@@ -209,6 +209,8 @@ class Session:
                 f"a row of {count} tokens has start_position {row.start_position} and num_logits "
                 f"{row.num_logits}; it must end within max_model_len, {c.max_model_len:,}"
             )
+        if not 0 <= row.adapter_id <= len(self.options.lora_modules):
+            raise HloserveError(f"adapter_id is {row.adapter_id}, which lora_modules lacks")
         pages = math.ceil((row.start_position + count) / c.block_size)
         for kind, size in c.pool_sizes.items():
             if kind is CacheKind.STATE:

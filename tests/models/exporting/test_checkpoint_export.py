@@ -33,6 +33,7 @@ def checkpoint(tiny_checkpoint, tmp_path):
 
 
 OTHER_FAMILIES_OPS = {Op.LATENT_ATTENTION, Op.HEAD_LINEAR, Op.ROUTED_EXPERTS}
+OTHER_FAMILIES_OPS |= {Op.LAYER_NORM, Op.ACTIVATE, Op.SELF_ATTENTION, Op.POOL_ROWS, Op.LOW_RANK}
 
 
 def exported(checkpoint, **options):
