@@ -69,7 +69,10 @@ def write_program(folder, name):
     path.write_bytes(
         trace_program(
             lambda weights, batch, pools: tree.with_leaves(weights)(batch, pools),
-            {name: SimpleNamespace(dtype="BF16", shape=x.shape) for name, x in tree.leaves.items()},
+            {
+                name: SimpleNamespace(dtype="BF16", format=None, shape=x.shape)
+                for name, x in tree.leaves.items()
+            },
             model.kv_shapes,
             32,
             config.max_model_len,
@@ -90,7 +93,10 @@ def write_recurrent_program(folder):
         x, pool = ops.recurrent(token, pools[0], x, batch)
         return ops.select_rows(x, batch.logits_indices), [pool]
 
-    table, path = SimpleNamespace(dtype="BF16", shape=(512, 512)), folder / "program.mlirbc"
+    table, path = (
+        SimpleNamespace(dtype="BF16", format=None, shape=(512, 512)),
+        folder / "program.mlirbc",
+    )
     path.write_bytes(trace_program(step, {"table": table}, [State((512, 512))], 32, 4096))
     return path
 
