@@ -59,9 +59,9 @@ def _text_fields(raw: dict[str, Any]) -> dict[str, Any]:
         or (classes and classes != [known[model_type]])
     ):
         raise HloserveError(
-            f"model_type {model_type!r} with architectures {classes!r} is not supported; use a "
-            f"language model of type {', '.join(sorted(known))}, or write the model with "
-            "hloserve.models.export (docs/own-model.md)"
+            f"model_type {model_type!r} with architectures {classes!r} is not supported; write "
+            "it with hloserve.models.export (docs/own-model.md), or use a language model of type\n"
+            + ", ".join(sorted(known))
         )
     if (wrapper := wrappers.get(model_type)) is None:
         return raw

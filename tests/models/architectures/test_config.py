@@ -77,7 +77,7 @@ def test_window_counts_only_when_switched_on(read):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "opt"}, "model_type 'opt'.* not supported; .* gpt2, .* llama, "),
+        ({"model_type": "opt"}, "model_type 'opt'.* not supported; .*\\n.* gpt2, .* llama, "),
         ({"architectures": ["Qwen3MoeForSequenceClassification"]}, "SequenceClassification"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, "rope_type 'dynamic' is not implemented"),
         ({"rope_scaling": YARN | {"mrope_section": [1]}}, "mrope_section is not implemented"),

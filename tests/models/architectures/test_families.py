@@ -112,7 +112,10 @@ def test_a_multimodal_checkpoint_says_that_images_are_off(tmp_path, caplog):
 
 def test_an_unknown_model_type_is_refused_before_any_export(tmp_path, caplog):
     write_json(tmp_path / "config.json", {"model_type": "opt"})
-    with caplog.at_level("INFO"), pytest.raises(HloserveError, match=r"'opt'.* gemma4, .* phi3, "):
+    with (
+        caplog.at_level("INFO"),
+        pytest.raises(HloserveError, match=r"'opt'.*\n.* gemma4, .* phi3, "),
+    ):
         resolve_bundle(str(tmp_path))
     assert "Exporting" not in caplog.text
 
