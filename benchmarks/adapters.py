@@ -15,8 +15,8 @@ from hloserve import LLM, SamplingParams
 PROMPT = list(range(100, 164))
 
 
-def save_adapters(model: str, folders: list[Path]) -> np.ndarray:
-    """Returns peft's log-probabilities of the prompt's tokens under the last."""
+def save_adapters(model: str, folders: list[Path]) -> dict[str | None, np.ndarray]:
+    """Returns peft's log-probabilities of the prompt's tokens with the last, and with none."""
     sys.modules["kernels"] = None  # type: ignore[assignment]  # ours is not transformers' plug-in
     os.environ["USE_HUB_KERNELS"] = "0"
     import peft
@@ -32,13 +32,19 @@ def save_adapters(model: str, folders: list[Path]) -> np.ndarray:
     )
     base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     adapted = peft.get_peft_model(base, config).eval()
+
+    def logprobs() -> np.ndarray:
+        logits = adapted(torch.tensor([PROMPT])).logits[0].detach()
+        return logits.log_softmax(-1)[range(len(PROMPT) - 1), PROMPT[1:]].numpy()
+
+    torch.manual_seed(0)
+    unchanged = logprobs()  # each lora_B starts as zeros
     for folder in folders:
         for name, weight in adapted.named_parameters():
             if "lora_" in name:
                 weight.data.normal_(0, 0.02)
         adapted.save_pretrained(folder)
-    logits = adapted(torch.tensor([PROMPT])).logits[0].detach()
-    return logits.log_softmax(-1)[range(len(PROMPT) - 1), PROMPT[1:]].numpy()
+    return {None: unchanged, "a7": logprobs()}
 
 
 def rate(llm: LLM, names: list[str | None], max_tokens: int) -> float:
@@ -67,7 +73,8 @@ def main() -> None:
                     PROMPT, SamplingParams(max_tokens=1, prompt_logprobs=0), lora=name
                 )
                 ours = np.array([entry.logprob for entry in result.choices[0].prompt_logprobs[1:]])
-                print(f"{name or 'the base'} differs from peft by {abs(ours - expected).max():.4f}")
+                error = abs(ours - expected[name])
+                print(f"{name or 'base'}: error {error.max():.4f}, on average {error.mean():.4f}")
             ways = {
                 "no adapters loaded": (base, [None] * 8),
                 "eight loaded, none used": (llm, [None] * 8),

@@ -59,6 +59,7 @@ def llm(tiny_bundle, adapters):
         yield llm
 
 
+@pytest.mark.slow
 def test_one_step_mixes_adapters_and_no_block_crosses_them(llm):
     names = [None, "first", "second"]
     alone = [llm.generate(PROMPT, PARAMS, lora=name)[0] for name in names]
@@ -89,6 +90,7 @@ def test_the_base_keeps_its_bits_beside_adapters_on_quantised_weights(tiny_bundl
     assert base == expected != adapted
 
 
+@pytest.mark.slow
 def test_a_request_chooses_an_adapter_as_its_model(llm):
     body = {"model": "second", "prompt": PROMPT, "max_tokens": 4, "temperature": 0, "logprobs": 0}
     client = TestClient(create_app(llm, AppOptions(["tiny"], 8)))
