@@ -2,25 +2,15 @@
 
 from typing import Annotated, Any, Literal
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from pydantic import AliasChoices, Field
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import Shard
 from hloserve.models.flax_nnx import nnx
-from hloserve.models.layers.architecture import (
-    NUMBERED_MATRICES,
-    Architecture,
-    Gguf,
-    Rules,
-)
+from hloserve.models.layers.architecture import NUMBERED_MATRICES, Architecture, Gguf, Rules
 from hloserve.models.layers.attention import Attention
-from hloserve.models.layers.basic import Linear
 from hloserve.models.layers.config import DecoderConfig
-from hloserve.models.layers.context import Context
-from hloserve.models.layers.convolution import CausalConvolution, taps_first
+from hloserve.models.layers.convolution import GatedConvolution, taps_first
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP, Experts, SigmoidMixture
 from hloserve.models.layers.fields import Count, Factor, Size
@@ -81,19 +71,6 @@ class Lfm2Config(DecoderConfig):
         self.check_at_most("num_experts_per_tok", "num_experts")
 
 
-class ShortConvolution(nnx.Module):
-    def __init__(self, config: Lfm2Config) -> None:
-        hidden, bias = config.hidden_size, config.conv_bias
-        self.in_proj = Linear(hidden, 3 * hidden, Shard.COLUMN, bias)
-        self.conv = CausalConvolution(hidden, config.conv_L_cache, bias)
-        self.o_proj = Linear(hidden, hidden, Shard.ROW, bias)
-        self.caches = (self.conv.cache,)
-
-    def __call__(self, x: Array, context: Context) -> Array:
-        before, after, x = jnp.split(self.in_proj(x), 3, axis=1)
-        return self.o_proj(after * self.conv(before * x, context))
-
-
 def build(config: Lfm2Config) -> Decoder:
     def mlp(index: int) -> nnx.Module:
         if config.model_type == "lfm2" or index < config.num_dense_layers:
@@ -108,8 +85,9 @@ def build(config: Lfm2Config) -> Decoder:
         )
 
     def layer(index: int) -> Layer:
+        sizes = config.hidden_size, config.conv_L_cache, config.conv_bias
         mixer = (
-            Attention(config, qk_norm=True) if config.attends(index) else ShortConvolution(config)
+            Attention(config, qk_norm=True) if config.attends(index) else GatedConvolution(*sizes)
         )
         return Layer(config, mixer, mlp(index))
 

@@ -3,17 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-import jax
 import numpy as np
-from jax import Array
 
-from hloserve.hlo_tools.contract import Shard
 from hloserve.models.layers.architecture import Architecture, Gguf, Rules, Wrapper, split_rows
-from hloserve.models.layers.attention import Attention
-from hloserve.models.layers.basic import Linear
+from hloserve.models.layers.attention import GatedAttention
 from hloserve.models.layers.convolution import taps_first
 from hloserve.models.layers.decoder import Decoder, Layer
-from hloserve.models.layers.feed_forward import MLP, Experts, MixtureOfExperts
+from hloserve.models.layers.feed_forward import MLP, Experts, GatedOutputMLP, MixtureOfExperts
 from hloserve.models.layers.fields import Count, Size
 from hloserve.models.layers.gated_delta import GatedDelta, GatedDeltaConfig
 from hloserve.models.layers.gguf_keys import STATE_NAMES, Metadata, less_one
@@ -63,33 +59,15 @@ class Qwen35Config(GatedDeltaConfig):
             self.check_at_most("num_experts_per_tok", "num_experts")
 
 
-class GatedAttention(Attention):
-    def __init__(self, config: Qwen35Config) -> None:
-        bias, width = config.attention_bias, config.num_attention_heads * config.head_dim
-        super().__init__(config, qkv_bias=bias, output_bias=bias, qk_norm=True)
-        self.gate_proj = Linear(config.hidden_size, width, Shard.COLUMN, bias)
-
-    def merge(self, mixed: Array, x: Array) -> Array:
-        return self.o_proj(mixed * jax.nn.sigmoid(self.gate_proj(x)))
-
-
-class SharedExpert(MLP):
-    def __init__(self, config: Qwen35Config) -> None:
-        super().__init__(config, config.shared_expert_intermediate_size)
-        self.gate = Linear(config.hidden_size, 1, Shard.NONE)
-
-    def __call__(self, x: Array) -> Array:
-        return super().__call__(x) * jax.nn.sigmoid(self.gate(x))
-
-
 def layer(config: Qwen35Config, index: int, attends: bool) -> Layer:
-    mixer = GatedAttention(config) if attends else GatedDelta(config)
+    mixer = GatedAttention(config, config.attention_bias) if attends else GatedDelta(config)
     is_dense = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
     if is_dense or not config.num_experts:
         return Layer(config, mixer, MLP(config))
     experts = Experts(config, config.num_experts, config.moe_intermediate_size)
     top_k, normalize = config.num_experts_per_tok, config.norm_topk_prob
-    mixture = MixtureOfExperts(experts, top_k, normalize=normalize, shared=SharedExpert(config))
+    shared = GatedOutputMLP(config, config.shared_expert_intermediate_size)
+    mixture = MixtureOfExperts(experts, top_k, normalize=normalize, shared=shared)
     return Layer(config, mixer, mixture)
 
 

@@ -1,5 +1,6 @@
 """Grouped-query attention with rotary positions."""
 
+import jax
 from jax import Array
 
 from hloserve.hlo_tools.contract import Shard
@@ -79,3 +80,15 @@ class Attention(nnx.Module):
             shard=Shard.HEAD,
         )
         return mixed.reshape(mixed.shape[0], -1)
+
+
+class GatedAttention(Attention):
+    """A sigmoid of the layer's input scales each feature of the heads' results."""
+
+    def __init__(self, config: DecoderConfig, bias: bool) -> None:
+        super().__init__(config, qkv_bias=bias, output_bias=bias, qk_norm=True)
+        width = config.num_attention_heads * self.head_dim
+        self.gate_proj = Linear(config.hidden_size, width, Shard.COLUMN, bias)
+
+    def merge(self, mixed: Array, x: Array) -> Array:
+        return self.o_proj(mixed * jax.nn.sigmoid(self.gate_proj(x)))

@@ -1,12 +1,14 @@
 """A short causal convolution over tokens, of each channel by itself."""
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
 from hloserve.models.caches import State
 from hloserve.models.flax_nnx import nnx
-from hloserve.models.layers.basic import weight
+from hloserve.models.layers.basic import Linear, weight
 from hloserve.models.layers.context import Context
 
 
@@ -19,6 +21,20 @@ class CausalConvolution(nnx.Module):
     def __call__(self, x: Array, context: Context, silu: bool = False) -> Array:
         bias = None if self.bias is None else self.bias.get_value()
         return context.update(ops.causal_convolution, x, self.weight.get_value(), bias, silu=silu)
+
+
+class GatedConvolution(nnx.Module):
+    """A whole mixer: the convolution, with a gate before it and one after."""
+
+    def __init__(self, hidden: int, taps: int, has_bias: bool) -> None:
+        self.in_proj = Linear(hidden, 3 * hidden, Shard.COLUMN, has_bias)
+        self.conv = CausalConvolution(hidden, taps, has_bias)
+        self.o_proj = Linear(hidden, hidden, Shard.ROW, has_bias)
+        self.caches = (self.conv.cache,)
+
+    def __call__(self, x: Array, context: Context) -> Array:
+        before, after, x = jnp.split(self.in_proj(x), 3, axis=1)
+        return self.o_proj(after * self.conv(before * x, context))
 
 
 def taps_first(stored: np.ndarray) -> np.ndarray:

@@ -27,6 +27,17 @@ class MLP(nnx.Module):
         return self.down_proj(ops.gated_activation(gate, up, activation=self.activation))
 
 
+class GatedOutputMLP(MLP):
+    """One sigmoid of its input scales its whole result."""
+
+    def __init__(self, config: DecoderConfig, size: int) -> None:
+        super().__init__(config, size)
+        self.gate = Linear(config.hidden_size, 1, Shard.NONE)
+
+    def __call__(self, x: Array) -> Array:
+        return super().__call__(x) * jax.nn.sigmoid(self.gate(x))
+
+
 class Experts(nnx.Module):
     def __init__(
         self,
@@ -106,3 +117,19 @@ class SigmoidMixture(MixtureOfExperts):
         if self.normalize:
             shares /= shares.sum(axis=-1, keepdims=True) + self.epsilon
         return self.experts(x, (ids, shares * self.scale))
+
+
+class NormedRouter(nnx.Module):
+    """Routes by a softmax of its normed input, and scales each expert's share."""
+
+    def __init__(self, config: DecoderConfig, count: int, top_k: int) -> None:
+        self.scale, self.per_expert_scale = weight(config.hidden_size), weight(count)
+        self.proj = Linear(config.hidden_size, count, Shard.NONE)
+        self.epsilon, self.top_k = config.rms_norm_eps, top_k
+
+    def __call__(self, x: Array) -> tuple[Array, Array]:
+        logits = self.proj(ops.rms_norm(x, self.scale.get_value(), epsilon=self.epsilon))
+        best, ids = jax.lax.top_k(logits * x.shape[1] ** -0.5, self.top_k)
+        # A sum, since a lookup would get a kernel, and be quantised with the tables.
+        picks = ids[:, :, None] == jnp.arange(logits.shape[1])
+        return ids, jax.nn.softmax(best) * (picks * wide(self.per_expert_scale)).sum(axis=-1)
