@@ -13,6 +13,7 @@ CLAMP = 7.0
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu": lambda x: x * (0.5 + 0.5 * lax.erf(x * 0.5**0.5)),
     "clamped_silu": lambda x: jnp.minimum(x, CLAMP) * jax.nn.sigmoid(1.702 * jnp.minimum(x, CLAMP)),
 }
 
@@ -34,6 +35,13 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     return product if bias is None else product + _f32(bias)
 
 
+def low_rank(y: Array, x: Array, ids: Array, ends: Array, down: Array, up: Array) -> Array:
+    """Adapter i, from 1 on, has the ranks from `ends[i - 1]` to `ends[i]`; 0 has none."""
+    owners = (jnp.arange(len(down))[:, None] >= ends).sum(axis=1)
+    hidden = jnp.where(owners == ids[:, None], linear(x, down), 0)
+    return y + _einsum("tr,rn->tn", hidden, _f32(up))
+
+
 def head_linear(x: Array, weight: Array) -> Array:
     return _einsum("thk,hnk->thn", x, _f32(weight))
 
@@ -43,6 +51,11 @@ def rms_norm(x: Array, weight: Array | None = None, *, epsilon: float, offset: f
     if weight is None:
         return x
     return x * (_f32(weight) + offset if offset else _f32(weight))
+
+
+def layer_norm(x: Array, weight: Array, bias: Array | None = None, *, epsilon: float) -> Array:
+    x = rms_norm(x - x.mean(axis=-1, keepdims=True), weight, epsilon=epsilon)
+    return x if bias is None else x + _f32(bias)
 
 
 def rotary_table(positions: Array, inverse_frequencies: Array, *, scale: float) -> Array:
@@ -62,6 +75,10 @@ def gated_activation(gate: Array, up: Array, *, activation: str) -> Array:
     if activation == "clamped_silu":
         up = jnp.clip(up, -CLAMP, CLAMP) + 1
     return ACTIVATIONS[activation](gate) * up
+
+
+def activate(x: Array, *, activation: str) -> Array:
+    return ACTIVATIONS[activation](x)
 
 
 def select_rows(x: Array, indices: Array) -> Array:

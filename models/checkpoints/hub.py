@@ -10,13 +10,15 @@ from huggingface_hub import HfApi, errors, snapshot_download
 from hloserve.common.errors import HloserveError
 from hloserve.models.architectures import read_config
 from hloserve.models.checkpoints.checkpoint import no_weights_error, shard_names
+from hloserve.models.checkpoints.encoder_model import is_encoder, read_encoder
 from hloserve.models.checkpoints.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, TEXT_FILES
 from hloserve.models.checkpoints.locate import downloaded_source, gguf_choices, hub_gguf, part_names
 from hloserve.models.checkpoints.quantized import read_scheme
+from hloserve.models.checkpoints.sentence_files import module_files
 
 
 def download_text_files(repo_id: str) -> Path:
-    return _download(repo_id, TEXT_FILES)
+    return download_files(repo_id, TEXT_FILES)
 
 
 def download_checkpoint(repo_id: str) -> Path:
@@ -27,12 +29,17 @@ def download_checkpoint(repo_id: str) -> Path:
     if not (folder / CONFIG_FILE).exists():
         raise HloserveError(
             f"{repo_id} has no {CONFIG_FILE}; if it is GGUF, add a type, as in {repo_id}:Q4_K_M, "
-            "and if it is an adapter, merge it into its base model"
+            "and if it is an adapter, give it as --lora_modules"
         )
-    read_config(folder / CONFIG_FILE)  # refuse now, rather than after gigabytes
-    read_scheme(folder / CONFIG_FILE)
+    if is_encoder(folder):  # refuse now, rather than after gigabytes
+        read_encoder(download_files(repo_id, [CONFIG_FILE, *module_files(folder)]))
+    else:
+        read_config(folder / CONFIG_FILE)
+        read_scheme(folder / CONFIG_FILE)
     is_sharded = (folder / INDEX_FILE).exists()
-    folder = _download(repo_id, shard_names(folder / INDEX_FILE) if is_sharded else [SINGLE_FILE])
+    folder = download_files(
+        repo_id, shard_names(folder / INDEX_FILE) if is_sharded else [SINGLE_FILE]
+    )
     if not is_sharded and not (folder / SINGLE_FILE).exists():
         with _explained(repo_id):
             names = HfApi().list_repo_files(repo_id)
@@ -48,10 +55,10 @@ def _download_gguf(repo_id: str, type: str) -> Path:
             f"{repo_id} has {len(choices)} GGUF files of type {type}; after the colon, give the "
             f"end of one file's name: {', '.join(choices or gguf_choices(names)) or 'it has none'}"
         )
-    return _download(repo_id, part_names(choices[0])) / choices[0]
+    return download_files(repo_id, part_names(choices[0])) / choices[0]
 
 
-def _download(repo_id: str, names: Sequence[str]) -> Path:
+def download_files(repo_id: str, names: Sequence[str]) -> Path:
     with _explained(repo_id):
         patterns = [glob.escape(name) for name in names]
         return Path(snapshot_download(repo_id, allow_patterns=patterns)).resolve()

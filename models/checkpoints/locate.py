@@ -76,7 +76,7 @@ def require_config(folder: Path) -> None:
     if found := min(folder.glob("*.gguf"), default=None):
         raise HloserveError(f"{folder} holds GGUF; give the file itself, such as {found}")
     if (folder / "adapter_config.json").exists():
-        raise HloserveError(f"{folder} is an adapter; merge it into its base model first")
+        raise HloserveError(f"{folder} is an adapter; merge it, or give it as --lora_modules")
     raise HloserveError(
         f"{folder} has no {CONFIG_FILE} and no program; give the folder of a checkpoint or a bundle"
     )

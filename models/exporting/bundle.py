@@ -17,6 +17,7 @@ from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.contract import (
     BORROWED_FILE,
     DRAFT_FILE,
+    ENCODING_FILE,
     MANIFEST_FILE,
     PROGRAM_FILES,
     WEIGHTS_FILE,
@@ -36,7 +37,7 @@ MIN_BORROWED_BYTES = 128 << 10
 
 _PROGRAM_FILE = PROGRAM_FILES[0]
 _OWN_FILES = {MANIFEST_FILE, _PROGRAM_FILE, WEIGHTS_FILE, GENERATION_FILE, *TOKENIZER_FILES}
-_OWN_FILES |= {DRAFT_FILE}
+_OWN_FILES |= {DRAFT_FILE, ENCODING_FILE}
 # While an export runs, these and its output's name make the names of what it keeps beside it.
 _LOCK, _NEW, _OLD = ".hloserve-lock-", ".hloserve-new-", ".hloserve-old-"
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hloserve.common.errors import HloserveError
 from hloserve.models.architectures import build_model, read_config, stored_rules
 from hloserve.models.checkpoints.checkpoint import Checkpoint, folder_tensors
+from hloserve.models.checkpoints.encoder_model import EncoderModel, is_encoder, read_encoder
 from hloserve.models.checkpoints.hub import download_checkpoint
 from hloserve.models.checkpoints.layout import CONFIG_FILE, checked_block_size, is_bundle
 from hloserve.models.checkpoints.locate import local_source, require_config
@@ -13,6 +14,7 @@ from hloserve.models.checkpoints.quantized import joined, read_scheme
 from hloserve.models.checkpoints.text_side import read_text_files
 from hloserve.models.exporting.bundle import staged, write_bundle
 from hloserve.models.exporting.decoder_programs import trace_decoder
+from hloserve.models.exporting.encoder_export import convert_encoder
 from hloserve.models.exporting.quantizing import Quantizer
 from hloserve.models.exporting.weight_tree import WeightTree
 from hloserve.models.layers.architecture import Rules
@@ -37,13 +39,15 @@ class Source(NamedTuple):
     texts: dict[str, str]
 
 
-def read_checkpoint(source: Path, rules: Rules | None = None) -> Source:
+def read_checkpoint(source: Path, rules: Rules | None = None) -> Source | EncoderModel:
     """Reads all but the weights' values. By default, the architecture's rules name them."""
     if source.is_file():
         from hloserve.models.checkpoints.gguf_model import read_model
 
         return Source(*read_model(source))
     require_config(source)
+    if is_encoder(source):
+        return read_encoder(source)
     config = read_config(source / CONFIG_FILE)
     rules = stored_rules(config) if rules is None else rules
     tensors = joined(read_scheme(source / CONFIG_FILE), folder_tensors(source), source)
@@ -52,13 +56,16 @@ def read_checkpoint(source: Path, rules: Rules | None = None) -> Source:
 
 
 def convert(
-    source: Source,
+    source: Source | EncoderModel,
     folder: Path,
     block_size: int,
     quantizer: Quantizer | None = None,
     borrows: bool = False,
 ) -> None:
     """Fills an empty `folder`. Weights pass through memory one at a time, or a piece at a time."""
+    if isinstance(source, EncoderModel):
+        convert_encoder(source, folder, quantizer, borrows)
+        return
     config, checkpoint, texts = source
     if config.tie_word_embeddings and not checkpoint.tie_head():
         config = config.model_copy(update={"tie_word_embeddings": False})

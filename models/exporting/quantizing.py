@@ -12,7 +12,6 @@ from hloserve.hlo_tools.formats import Format, format_named
 from hloserve.models.checkpoints.tensors import ComputedTensor, FileTensor, array_of
 from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.basic import Embedding, Linear
-from hloserve.models.layers.decoder import Decoder
 from hloserve.models.layers.feed_forward import Experts
 
 
@@ -21,7 +20,7 @@ class Quantizer:
     name: str  # of a format
     round: Callable[[np.ndarray, str], np.ndarray]  # from a matrix and a format's name to its rows
 
-    def apply(self, model: Decoder, tensors: Mapping[str, FileTensor]) -> dict[str, FileTensor]:
+    def apply(self, model: nnx.Module, tensors: Mapping[str, FileTensor]) -> dict[str, FileTensor]:
         if any(tensor.format for tensor in tensors.values()):
             raise HloserveError(
                 f"quantization is {self.name}, but the weights are already quantised, and are "
@@ -33,7 +32,7 @@ class Quantizer:
             if tensors[name].shape[-1] % format.block == 0
         }
 
-    def _choices(self, model: Decoder) -> Iterator[tuple[str, Format]]:
+    def _choices(self, model: nnx.Module) -> Iterator[tuple[str, Format]]:
         """As in `quantize_weights`, tables and the head get 8 bits, and routers keep theirs."""
         for path, module in nnx.iter_graph(model):
             prefix = ".".join(map(str, path))
@@ -41,7 +40,7 @@ class Quantizer:
                 names = (f"{prefix}.{each}_proj" for each in ("gate", "up", "down"))
                 yield from ((name, format_named(self.name)) for name in names)
             elif isinstance(module, Linear) and module.shard is not Shard.NONE:
-                is_end = isinstance(module, Embedding) or module is model.lm_head
+                is_end = isinstance(module, Embedding) or module is getattr(model, "lm_head", None)
                 yield f"{prefix}.weight", format_named("int8" if is_end else self.name)
 
     def _quantized(self, name: str, tensor: FileTensor, format: Format) -> FileTensor:

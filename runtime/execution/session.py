@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import DRAFT_FILE, CacheKind, Result
+from hloserve.hlo_tools.contract import DRAFT_FILE, ENCODING_FILE, CacheKind, Result
 from hloserve.hlo_tools.formats import DRAFT_FROM_BITS
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
@@ -59,6 +59,11 @@ class Session:
         if budget is not None:
             budget -= reserved_bytes * len(devices.all)
         self.config = config = SessionConfig.from_program(program, options, budget)
+        if config.result is not Result.LOGITS:
+            raise HloserveError(
+                f"{bundle} gives a text's {config.result}, and no logits; use a model that "
+                f"generates, or serve this one with an {ENCODING_FILE} in its folder"
+            )
 
         compiler = Compiler(program, options, config)
         compiled = compiler.compile(devices)
@@ -204,6 +209,8 @@ class Session:
                 f"a row of {count} tokens has start_position {row.start_position} and num_logits "
                 f"{row.num_logits}; it must end within max_model_len, {c.max_model_len:,}"
             )
+        if not 0 <= row.adapter_id <= len(self.options.lora_modules):
+            raise HloserveError(f"adapter_id is {row.adapter_id}, which lora_modules lacks")
         pages = math.ceil((row.start_position + count) / c.block_size)
         for kind, size in c.pool_sizes.items():
             if kind is CacheKind.STATE:

@@ -8,7 +8,7 @@ from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.passes.pipeline import run_pipeline
 from hloserve.hlo_tools.program import Program
 from hloserve.hlo_tools.scan import scan
-from hloserve.hlo_tools.session_config import SessionConfig, StepShape, weight_bytes
+from hloserve.hlo_tools.session_config import CPU_STEP, SessionConfig, StepShape, weight_bytes
 from hloserve.kernels.pipeline import build_pipeline
 from hloserve.runtime.execution import pjrt
 
@@ -35,15 +35,20 @@ def kv_budget_bytes(
 ) -> int | None:
     """The memory left for the pool once the weights are loaded, or None if it cannot be known."""
     found = scan(program.signature)
-    if found.violations:
+    if found.violations or not found.kv_caches:
         return None
     if options.platform != "cpu":
         return None if devices is None else _device_budget(program, options, devices)
     free, weights = (
         machine.available_memory_bytes(),
-        weight_bytes(found.weights, options.quantization),
+        weight_bytes(found.weights, options.quantization) + _adapter_bytes(options),
     )
     return free - weights - WORKING_BYTES["cpu"] * options.tensor_parallel_size
+
+
+def _adapter_bytes(options: SessionOptions) -> int:
+    terms = (term for adapter in options.lora_modules for term in adapter.terms.values())
+    return sum(side.nbytes for term in terms for side in term)
 
 
 def _device_budget(program: Program, options: SessionOptions, devices: pjrt.Devices) -> int | None:
@@ -58,7 +63,7 @@ def _device_budget(program: Program, options: SessionOptions, devices: pjrt.Devi
             )
         return None
     free, count = free - WORKING_BYTES[str(options.platform)], options.tensor_parallel_size
-    budget = count * free - weight_bytes(found.weights, None)
+    budget = count * free - weight_bytes(found.weights, None) - _adapter_bytes(options)
     if options.platform == "cuda" and count == 1:  # nothing is split, or laid out anew
         return budget
     config = SessionConfig.from_program(program, options, budget)
@@ -85,6 +90,7 @@ def smaller_steps(config: SessionConfig, skips_padding: bool) -> list[StepShape]
     """The other shapes worth compiling. A prefill worker has none that only decodes would use."""
     if skips_padding:
         sizes = [] if config.role == "prefill" else [_SMALL_STEP]
+        sizes += [] if config.cache_kinds else [CPU_STEP["T"]]  # an encoder's largest is seldom met
     else:
         sizes = [] if config.role == "prefill" else [1, 4, 16]
         sizes += [1 << power for power in range(6, config.max_num_batched_tokens.bit_length())]

@@ -26,7 +26,18 @@ from hloserve.kernels.cpu.passes.recipes import Matrix, Tracer
 
 PACKED_WEIGHTS = "hloserve.packed_weights"
 # The settings that hold recipes. A stack has one entry for each expert or head, in a row.
-_VECTORS = ("norm", "q_norm", "k_norm", "bias", "sinks", "taps", "biases", "down_biases")
+_VECTORS = (
+    "down",
+    "up",
+    "norm",
+    "q_norm",
+    "k_norm",
+    "bias",
+    "sinks",
+    "taps",
+    "biases",
+    "down_biases",
+)
 _MATRICES = ("matrix", "experts", "heads")
 _STACKS = ("experts", "heads", "biases", "down_biases")
 _LINE = 64
@@ -70,7 +81,7 @@ def _sources(value: Value) -> Iterator[Call]:
     pending, seen = [value], {value}
     while pending:
         op = mlir.producer(pending.pop())
-        if call := as_call(op):
+        if (call := as_call(op)) and call.kernel is not Op.LOW_RANK:
             yield call
         elif op is not None:
             pending += (new := set(mlir.inputs(op)) - seen)
@@ -161,7 +172,7 @@ def pack_weights(module: mlir.Module, library: Library, threads: int) -> Outcome
     weights = Tracer(module).weights
     type = TensorType("ui8", (layout.capacity,))
     packed = entry.entry_block.add_argument(mlir.to_ir(type), ir.Location.unknown())
-    for call, _ in takewhile(lambda each: each[0].kernel is not Op.SELECT_ROWS, bound):
+    for call, _ in takewhile(lambda each: not each[0].kernel.selects, bound):
         outcome.flops_per_token += _flops_per_token(call)  # a prompt's tokens skip the rest
     for call, attributes in bound:
         _emit_ffi(call, library.target(call.kernel), packed, attributes)
@@ -183,7 +194,7 @@ def _bind(call: Call, layout: _Layout) -> dict[str, Any]:
     """The call's FFI attributes, with each recipe turned into an index."""
     attributes: dict[str, Any] = {"label": str(call.kernel)}
     for name, value in call.settings.items():
-        if name == "activation":
+        if name in ("activation", "ungated"):
             value = ACTIVATIONS[value]
         elif name in (*_VECTORS, *_MATRICES) and value is None:
             value = -1
