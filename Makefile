@@ -36,7 +36,7 @@ test: install .venv/.torch
 	$(BIN)/pytest $(ARGS)
 
 test-quick: install .venv/.development
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow" --numprocesses=2 --dist=loadfile $(ARGS)
 
 # Python is not instrumented, so the sanitizer has to be loaded first, and it leaks by design.
 # The sanitizer must also find the C++ library at once, to intercept exceptions.
@@ -55,7 +55,8 @@ test-threads:
 test-clang: .venv-clang/.hloserve
 	.venv-clang/bin/python -m pytest $(or $(ARGS),tests/kernels/cpu tests/formats)
 
-# For x86-64 machines. It needs qemu-user, g++-aarch64-linux-gnu and micromamba.
+# For x86-64 machines. It needs qemu-user, g++-aarch64-linux-gnu and micromamba. The two builds
+# differ only in their integer products.
 test-arm: $(ARM)/.python .venv/.development
 	$(BIN)/cmake -S . -B $(ARM)/kernels -G Ninja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja \
 	  -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
@@ -65,7 +66,8 @@ test-arm: $(ARM)/.python .venv/.development
 	rm -rf $(ARM)/site/hloserve && cp --recursive --dereference src/hloserve $(ARM)/site
 	$(BIN)/cmake --install $(ARM)/kernels --prefix $(ARM)/site
 	PYTHONPATH=$(ARM)/site qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu \
-	  $(ARM)/python/bin/python3.11 -m pytest --confcutdir=tests/kernels $(or $(ARGS),$(ARM_TESTS))
+	  $(ARM)/python/bin/python3.11 -m pytest --confcutdir=tests/kernels \
+	  $(or $(ARGS),$(ARM_TESTS) -k 'not baseline or linear')
 
 # Compiles for an H100, with no GPU. It needs micromamba, and 1.7 GB under $(CUDA).
 test-cuda: $(CUDA)/.python
