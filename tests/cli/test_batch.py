@@ -232,7 +232,7 @@ def test_line_of_an_openai_batch_file_goes_to_its_url_and_gets_that_response(job
     assert completion["choices"][0]["text"] == "Hi" + raw.text
     assert ChatCompletion(**chat).choices[0].message.content == templated.text
     assert (Response(**response).output_text, response["model"]) == (templated.text, "mine")
-    assert "/v1/embeddings" in failures[1]["error"]["message"]
+    assert "cannot embed" in failures[1]["error"]["message"]
 
 
 def test_own_columns_are_carried_and_never_hide_a_result(job):

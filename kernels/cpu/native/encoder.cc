@@ -70,7 +70,7 @@ void Attend(const SelfAttention& op, const Tile& tile, int64_t head) {
       Ints ahead = int32_t(at - tile.first_query - half * kLanes) - Iota<Ints>();
       Floats highest = peak[half], sum = {};
       for (int64_t i = half; i < 2 * keys; i += 2, ahead += 1) {
-        scores[i] = (ahead > after) | (ahead < -before) ? Splat(-INFINITY) : scores[i];
+        scores[i] = ((ahead > after) | (ahead < -before)) ? Splat(-INFINITY) : scores[i];
         highest = Max(highest, scores[i]);
       }
       for (int64_t i = half; i < 2 * keys; i += 2) sum += scores[i] = Exp(scores[i] - highest);
