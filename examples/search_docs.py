@@ -28,7 +28,7 @@ passages = [
     (path.name, text)
     for path in sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
     for text in path.read_text("utf-8").split("\n\n")
-    if len(text) > 80
+    if len(text) > 80 and not text.startswith("```")
 ]
 index = embed([text for _, text in passages], "document")
 cosines = index @ embed([args.question], "query")[0]
