@@ -9,6 +9,7 @@ from hloserve.hlo_tools.options import SessionOptions
 
 PAGED, WINDOWED, STATE = CacheKind.PAGED, CacheKind.WINDOWED, CacheKind.STATE
 TYPICAL_TOKENS = 4096  # with sequences of this length, all kinds fill up together
+HOST_TOKENS = 65_536  # by default on a CPU, whose memory other programs need too
 SLOTS_PER_SEQUENCE = 4  # its own state, and checkpoints for its next turn
 LEAST_SIDE_SHARE = 1 / 6  # that a long context leaves to the other kinds, so that requests batch
 
@@ -74,6 +75,13 @@ class Demand:
         """More than a full batch at full length is not worth having."""
         return self.for_blocks(self.max_num_seqs * self._pages(self.max_model_len))
 
+    def for_host(self, count: int) -> Sizes:
+        """Enough for `HOST_TOKENS`, for `count` typical sequences, and for one of full length."""
+        count = max(count, -(-HOST_TOKENS // self._typical))
+        typical = self.for_sequences(count, self._typical)
+        full = self.for_sequences(1, self.max_model_len)
+        return {kind: max(typical[kind], full[kind]) for kind in self.block_bytes}
+
     def longest_sequence(self, sizes: Sizes) -> int:
         """In tokens, if it has the pools to itself."""
         limits = [sizes[PAGED]] if PAGED in sizes else []
@@ -115,14 +123,22 @@ def choose_sizes(
             f"memory that is free holds {least[first] * free_bytes // needed:,}; lower --{flag}, "
             "or free some memory"
         )
-    # Half of the host's memory is left to other programs; JAX has already claimed its share of an
-    # accelerator's. With three significant bits, a restart with a little more or less memory finds
-    # its compiled programs in the cache.
-    unit = sum(demand.block_bytes.values())
-    share = free_bytes // unit // (2 if options.platform in (None, "cpu") else 1)
+    return (asked or _default_sizes(demand, options, free_bytes, needed)) | fixed
+
+
+def _default_sizes(demand: Demand, options: SessionOptions, free_bytes: int, needed: int) -> Sizes:
+    """Half of the host's memory is left to others; JAX has claimed its share of a device's."""
+    is_host, unit = options.platform in (None, "cpu"), sum(demand.block_bytes.values())
+    share = free_bytes // unit // (2 if is_host else 1)
+    # With three significant bits, a restart with a little more or less memory finds its compiled
+    # programs in the cache.
     spare = max(share.bit_length() - 3, 0)
     size_bytes = max((share >> spare << spare) * unit, needed)
-    return (asked or demand.for_bytes(size_bytes, bool(options.max_model_len))) | fixed
+    sizes = demand.for_bytes(size_bytes, bool(options.max_model_len))
+    if not is_host:
+        return sizes
+    enough = demand.for_host(options.max_num_seqs or options.full_batch_size or 0)
+    return {kind: min(count, enough[kind]) for kind, count in sizes.items()}
 
 
 def _asked(demand: Demand, options: SessionOptions) -> tuple[str, Sizes | None]:

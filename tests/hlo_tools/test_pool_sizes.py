@@ -33,3 +33,27 @@ def test_one_budget_covers_all_kinds_and_holds_the_context_asked_for(demand, bud
     assert min(sizes.values()) > 0 and demand.bytes_of(sizes) <= budget
     assert sizes.get(CacheKind.STATE, 2) >= 2
     assert demand.longest_sequence(sizes) >= (length or 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "context", "free_gib", "tokens"),
+    [
+        ({}, 8192, 100, 65_536),
+        ({}, 131_072, 100, 131_072),
+        ({"max_num_seqs": 64}, 8192, 100, 64 * 4096),
+        ({}, 8192, 1, 16_384),
+        ({"platform": "cuda"}, 8192, 100, 64 * 8192),
+    ],
+)
+def test_the_default_pool_leaves_a_host_its_memory(options, context, free_gib, tokens):
+    demand = Demand({CacheKind.PAGED: 1 << 20}, 32, 0, context, 64, 512)
+    sizes = choose_sizes(demand, SessionOptions(**options), {}, free_gib << 30)
+    assert sizes == {CacheKind.PAGED: tokens // 32}
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(DEMANDS)
+def test_with_memory_to_spare_the_default_pool_holds_the_whole_context(demand):
+    sizes = choose_sizes(demand, SessionOptions(), {}, 1 << 40)
+    assert demand.longest_sequence(sizes) >= demand.max_model_len
+    assert sizes.get(CacheKind.STATE, 2) >= 2
