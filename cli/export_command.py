@@ -17,5 +17,7 @@ def run(values: flags.FlagValues) -> None:
 
     name = SessionOptions(quantization=values.quantization).quantization
     quantizer = Quantizer(name, quantize) if name else None
-    export_checkpoint(values.model, Path(values.output), values.block_size, quantizer)
+    export_checkpoint(
+        values.model, Path(values.output), values.block_size, quantizer, values.revision
+    )
     print(f"Wrote the bundle {values.output}")

@@ -70,6 +70,7 @@ def _choice(name: str, about: str) -> Flag:
 
 
 MODEL = _text("model", "M", "A Hugging Face id, a checkpoint folder, a GGUF file or a bundle.")
+REVISION = _text("revision", "REV", "A hub id's commit, or a branch or tag to fetch as it is now.")
 JSON = _switch("json", "Print JSON.")
 CHAT_TEMPLATE = _text("chat_template", "FILE", "A Jinja template in place of the model's own.")
 SYSTEM = _text("system", "TEXT", "A system message.")
@@ -152,6 +153,7 @@ SAMPLING_DEFAULTS = Group(
 
 SERVE = (
     MODEL,
+    REVISION,
     _text("host", "HOST", "The address to listen on.", "127.0.0.1"),
     _integer("port", "The port; 0 picks a free one.", 8000, lower_bound=0, upper_bound=65535),
     _list("served_model_name", "NAME", "The model's names in the API. Default: --model."),
@@ -170,6 +172,7 @@ SERVE = (
 )
 GENERATE = (
     MODEL,
+    REVISION,
     _text("prompt", "TEXT", "The prompt. Default: what is piped in."),
     _text("input", "FILE", "JSON Lines with one request a line, in place of --prompt."),
     _text("output", "FILE", "Where the results of --input go. Default: standard output."),
@@ -178,9 +181,10 @@ GENERATE = (
     SYSTEM,
     CHAT_TEMPLATE,
 )
-CHAT = (MODEL, SYSTEM, CHAT_TEMPLATE)
+CHAT = (MODEL, REVISION, SYSTEM, CHAT_TEMPLATE)
 EXPORT = (
     MODEL,
+    REVISION,
     _text("output", "DIR", "The folder to write the bundle to."),
     BLOCK_SIZE,
     _choice("quantization", "Store the weights quantised."),
@@ -188,6 +192,7 @@ EXPORT = (
 INSPECT = (JSON, _text("dump", "DIR", "Write the program after each pass to this folder."))
 BENCH = (
     MODEL,
+    REVISION,
     _integer("prompt_tokens", "Random tokens in each prompt. Default: 512.", lower_bound=1),
     _text("input", "FILE", "Real prompts in place of random ones, as for `generate --input`."),
     _integer("concurrency", "Requests that are sent at once.", 1, lower_bound=1, upper_bound=4096),

@@ -14,7 +14,11 @@ logger = logging.getLogger(__name__)
 
 
 def load_llm(values: flags.FlagValues, **more: Any) -> LLM:
-    return LLM(values.model, **SESSION.given(values) | ENGINE.given(values) | more)
+    return LLM(
+        values.model,
+        revision=values.revision,
+        **SESSION.given(values) | ENGINE.given(values) | more,
+    )
 
 
 def framing(llm: LLM, raw: bool = False, system: str | None = None) -> Callable[[str], Prompt]:

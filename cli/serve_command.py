@@ -14,7 +14,6 @@ from hloserve.cli.flags import ADAPTERS, API_KEY_VARIABLE, SAMPLING_DEFAULTS, TR
 from hloserve.cli.loading import load_llm
 from hloserve.cli.logs import log_for_an_operator
 from hloserve.common.errors import HloserveError
-from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime.requests.sampling_params import SamplingParams
 from hloserve.serving.llm import LLM
 from hloserve.serving.prompt.prompts import Chat
@@ -48,14 +47,13 @@ def run(values: flags.FlagValues) -> None:
             _try_template(llm, defaults)
         if not listener.is_loopback and not api_key:
             logger.warning("Anyone who reaches %s can use the model; set --api_key", listener.url)
-        bundle = resolve_bundle(values.model, values.block_size)
         options = AppOptions(
             model_names=values.served_model_name or [values.model],
             max_num_queued_reqs=values.max_num_queued_reqs,
             api_key=api_key,
             allowed_origins=values.allowed_origins or (),
             defaults=defaults,
-            inspect=partial(describe_running, bundle, llm.session_options, llm.config),
+            inspect=partial(describe_running, llm.bundle, llm.session_options, llm.config),
         )
         app = create_app(llm, options)
         gc.freeze()  # or every full collection walks JAX's objects, and stalls all streams

@@ -23,12 +23,12 @@ EXPORTER_LAYERS = ("common", "hlo_tools", "models")  # this layer, and all that 
 logger = logging.getLogger(__name__)
 
 
-def resolve_bundle(model: str, block_size: int | None = None) -> Path:
+def resolve_bundle(model: str, block_size: int | None = None, revision: str | None = None) -> Path:
     """Returns the bundle for a hub id, checkpoint folder, GGUF file or bundle. A hit needs no JAX.
 
     One in the cache stays there as long as `Holder.current()` lasts.
     """
-    folder = local_source(model)
+    folder = local_source(model, revision)
     if folder and is_bundle(folder):
         manifest = Manifest.read(folder)
         for name in manifest.files.keys() - {*PROGRAM_FILES, DRAFT_FILE, WEIGHTS_FILE}:
@@ -37,7 +37,7 @@ def resolve_bundle(model: str, block_size: int | None = None) -> Path:
         _report_images(manifest.lacks_images)
         return folder
     size = checked_block_size(block_size)
-    return Holder.current().load(lambda: _unchanged(_cached_bundle(model, folder, size)))
+    return Holder.current().load(lambda: _unchanged(_cached_bundle(model, folder, size, revision)))
 
 
 @functools.cache
@@ -64,15 +64,15 @@ def _unchanged(bundle: Path) -> Path:
     return bundle
 
 
-def _cached_bundle(model: str, folder: Path | None, block_size: int) -> Path:
+def _cached_bundle(model: str, folder: Path | None, block_size: int, revision: str | None) -> Path:
     cache, label = ArtifactCache(), str(folder or model)
     if folder is None:
-        snapshot = downloaded_source(model)
+        snapshot = downloaded_source(model, revision)
         if snapshot and (found := cache.find(KIND, _export_key(snapshot, block_size))):
             return found
         from hloserve.models.checkpoints.hub import download_checkpoint
 
-        folder = download_checkpoint(model)
+        folder = download_checkpoint(model, revision)
     key = _export_key(folder, block_size)
 
     def build(output: Path) -> None:

@@ -60,6 +60,7 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
+        revision: str | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         lora_modules: "Modules" = (),
         **options: Any,
@@ -71,17 +72,21 @@ class LLM:
         session_options, engine_options = _split_options(options)
         engine_options.check_role(session_options.role)
         with Holder() as holder:  # of the cache's entries; it starts again if one is damaged
-            holder.load(lambda: self._start(model, chat_template, session_options, engine_options))
+            holder.load(
+                lambda: self._start(model, revision, chat_template, session_options, engine_options)
+            )
             self._resources.enter_context(holder.pop_all())
 
     def _start(
         self,
         model: str | os.PathLike[str],
+        revision: str | None,
         chat_template: str | os.PathLike[str] | None,
         session_options: SessionOptions,
         engine_options: EngineOptions,
     ) -> None:
-        bundle = resolve_bundle(os.fspath(model), session_options.block_size)
+        bundle = resolve_bundle(os.fspath(model), session_options.block_size, revision)
+        self.bundle = bundle
         template = Path(chat_template).expanduser() if chat_template else None
         self._wakeups, self.lanes = Wakeups(), Lanes()
         if (bundle / ENCODING_FILE).exists():

@@ -19,7 +19,7 @@ _DECIDING_FLAGS = ("max_tokens", "quantization", "raw", "system")
 
 def job_hash(values: flags.FlagValues) -> str:
     """Of the model's contents and those flags, so it is the same under any path or host."""
-    bundle = resolve_bundle(values.model, values.block_size)
+    bundle = resolve_bundle(values.model, values.block_size, values.revision)
     paths = (
         path
         for pattern in (*PROGRAM_FILES, *TEXT_FILES, ENCODING_FILE)

@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import HfApi, errors, snapshot_download
@@ -21,53 +22,61 @@ def download_text_files(repo_id: str) -> Path:
     return download_files(repo_id, TEXT_FILES)
 
 
-def download_checkpoint(repo_id: str) -> Path:
+def download_checkpoint(repo_id: str, revision: str | None = None) -> Path:
     """Returns the snapshot's folder, or its GGUF file. With no network, an earlier one serves."""
     if gguf := hub_gguf(repo_id):
-        return downloaded_source(repo_id) or _download_gguf(*gguf)
-    folder = download_text_files(repo_id)
+        return downloaded_source(repo_id, revision) or _download_gguf(*gguf, revision)
+    download = partial(download_files, repo_id, revision=revision)
+    folder = download(TEXT_FILES)
     if not (folder / CONFIG_FILE).exists():
         raise HloserveError(
             f"{repo_id} has no {CONFIG_FILE}; if it is GGUF, add a type, as in {repo_id}:Q4_K_M, "
             "and if it is an adapter, give it as --lora_modules"
         )
     if is_encoder(folder):  # refuse now, rather than after gigabytes
-        read_encoder(download_files(repo_id, [CONFIG_FILE, *module_files(folder)]))
+        read_encoder(download([CONFIG_FILE, *module_files(folder)]))
     else:
         read_config(folder / CONFIG_FILE)
         read_scheme(folder / CONFIG_FILE)
     is_sharded = (folder / INDEX_FILE).exists()
-    folder = download_files(
-        repo_id, shard_names(folder / INDEX_FILE) if is_sharded else [SINGLE_FILE]
-    )
+    folder = download(shard_names(folder / INDEX_FILE) if is_sharded else [SINGLE_FILE])
     if not is_sharded and not (folder / SINGLE_FILE).exists():
-        with _explained(repo_id):
-            names = HfApi().list_repo_files(repo_id)
-        raise no_weights_error(repo_id, names)
+        raise no_weights_error(repo_id, _file_names(repo_id, revision))
     return folder
 
 
-def _download_gguf(repo_id: str, type: str) -> Path:
-    with _explained(repo_id):
-        names = HfApi().list_repo_files(repo_id)
+def _download_gguf(repo_id: str, type: str, revision: str | None) -> Path:
+    names = _file_names(repo_id, revision)
     if len(choices := gguf_choices(names, type)) != 1:
         raise HloserveError(
             f"{repo_id} has {len(choices)} GGUF files of type {type}; after the colon, give the "
             f"end of one file's name: {', '.join(choices or gguf_choices(names)) or 'it has none'}"
         )
-    return download_files(repo_id, part_names(choices[0])) / choices[0]
+    return download_files(repo_id, part_names(choices[0]), revision) / choices[0]
 
 
-def download_files(repo_id: str, names: Sequence[str]) -> Path:
-    with _explained(repo_id):
+def download_files(repo_id: str, names: Sequence[str], revision: str | None = None) -> Path:
+    with _explained(repo_id, revision):
         patterns = [glob.escape(name) for name in names]
-        return Path(snapshot_download(repo_id, allow_patterns=patterns)).resolve()
+        return Path(
+            snapshot_download(repo_id, revision=revision, allow_patterns=patterns)
+        ).resolve()
+
+
+def _file_names(repo_id: str, revision: str | None) -> list[str]:
+    with _explained(repo_id, revision):
+        return HfApi().list_repo_files(repo_id, revision=revision)
 
 
 @contextmanager
-def _explained(repo_id: str) -> Iterator[None]:
+def _explained(repo_id: str, revision: str | None) -> Iterator[None]:
     try:
         yield
+    except errors.RevisionNotFoundError as error:
+        raise HloserveError(
+            f"{repo_id} has no revision {revision or 'main'!r}; give one of its branches, tags or "
+            "commits"
+        ) from error
     except errors.GatedRepoError as error:
         raise HloserveError(
             f"{repo_id} is gated; accept its terms at https://huggingface.co/{repo_id}, then run "

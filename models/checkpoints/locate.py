@@ -10,11 +10,17 @@ from hloserve.models.checkpoints.layout import CONFIG_FILE
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _HUB_GGUF = re.compile(rf"(?P<repo>{_HUB_ID.pattern}):(?P<type>[\w.-]{{1,96}})", re.ASCII)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _PART = re.compile(r"-\d{5}-of-(?!00000)(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
-def local_source(model: str | Path) -> Path | None:
+def local_source(model: str | Path, revision: str | None = None) -> Path | None:
     """Like `local_folder`, but also takes a GGUF file, or `OWNER/REPO:TYPE` as a hub id."""
+    if revision is not None:
+        if not (isinstance(revision, str) and revision):
+            raise HloserveError(f"revision is {revision!r}; give a branch, a tag or a commit")
+        if local_source(model):
+            raise HloserveError(f"revision is for hub ids, and {model} is local; leave it out")
     path = os.path.expanduser(model)  # noqa: PTH111
     if path.lower().endswith(".gguf") and not os.path.isdir(path):  # noqa: PTH112
         if not os.path.isfile(path):  # noqa: PTH113
@@ -82,10 +88,10 @@ def require_config(folder: Path) -> None:
     )
 
 
-def downloaded_source(model: str) -> Path | None:
+def downloaded_source(model: str, revision: str | None = None) -> Path | None:
     """What an earlier download left of a hub id: its snapshot, or its whole GGUF file."""
     repo_id, type = hub_gguf(model) or (model, None)
-    if (snapshot := downloaded_snapshot(repo_id)) is None or type is None:
+    if (snapshot := downloaded_snapshot(repo_id, revision)) is None or type is None:
         return snapshot
     names = {str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()}
     choices = gguf_choices(names, type)
@@ -94,13 +100,18 @@ def downloaded_source(model: str) -> Path | None:
     )
 
 
-def downloaded_snapshot(repo_id: str) -> Path | None:
-    """Returns where the hub's client last put `repo_id`; some files may be missing."""
+def downloaded_snapshot(repo_id: str, revision: str | None = None) -> Path | None:
+    """Returns where the hub's client last put `repo_id`; some files may be missing.
+
+    A branch or tag that is asked for by name has none, since only the hub knows where it is now.
+    """
+    if revision and not _COMMIT.fullmatch(revision):
+        return None
     from huggingface_hub.constants import HF_HUB_CACHE
 
     repo = Path(HF_HUB_CACHE, "models--" + repo_id.replace("/", "--"))
     try:
-        snapshot = repo / "snapshots" / (repo / "refs" / "main").read_text().strip()
+        snapshot = repo / "snapshots" / (revision or (repo / "refs" / "main").read_text().strip())
     except OSError:
         return None
     return snapshot.resolve() if snapshot.is_dir() else None

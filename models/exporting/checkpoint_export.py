@@ -22,12 +22,16 @@ from hloserve.models.layers.config import DecoderConfig
 
 
 def export_checkpoint(
-    model: str, output: Path, block_size: int | None = None, quantizer: Quantizer | None = None
+    model: str,
+    output: Path,
+    block_size: int | None = None,
+    quantizer: Quantizer | None = None,
+    revision: str | None = None,
 ) -> None:
     """Writes the bundle of a hub id, checkpoint or GGUF file to `output`, whole or not at all."""
     block_size = checked_block_size(block_size)
     with staged(Path(output)) as folder:
-        source = local_source(model) or download_checkpoint(model)
+        source = local_source(model, revision) or download_checkpoint(model, revision)
         if is_bundle(source):
             raise HloserveError(f"{model} is already a bundle; serve it, or copy the folder")
         convert(read_checkpoint(source), folder, block_size, quantizer)

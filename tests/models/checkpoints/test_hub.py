@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +12,9 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants
 
+from hloserve import LLM
+from hloserve.cli.commands import parse_flags
+from hloserve.cli.loading import load_llm
 from hloserve.common.errors import HloserveError
 from hloserve.models.checkpoints.hub import download_text_files
 from hloserve.models.checkpoints.text_side import read_text_files
@@ -18,16 +22,21 @@ from hloserve.models.resolve import resolve_bundle
 from tests.checkpoints import shard_weights, write_json
 from tests.gguf_files import write_pair
 
-COMMIT = "a" * 40
+OLD, NEW = "a" * 40, "b" * 40
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves the folder `server.repo` as org/model. org/gated is gated; nothing else exists."""
+    """Serves `server.commits` as org/model. org/gated is gated; nothing else exists."""
 
     def do_GET(self):
         self.server.paths.append(path := urlsplit(self.path).path)
-        paths = filter(Path.is_file, self.server.repo.rglob("*"))
-        files = {str(file.relative_to(self.server.repo)): file.read_bytes() for file in paths}
+        revision = [*re.findall(r"/(?:tree|revision|resolve)/([^/]+)", path), "main"][0]
+        commit = self.server.refs.get(revision, revision)
+        if (repo := self.server.commits.get(commit)) is None:
+            self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+            return
+        paths = filter(Path.is_file, repo.rglob("*"))
+        files = {str(file.relative_to(repo)): file.read_bytes() for file in paths}
         hashes = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         if "/org/gated" in path:
             self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
@@ -41,11 +50,11 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(200, json.dumps(tree).encode(), {})
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in files]
-            info = {"id": "org/model", "sha": COMMIT, "siblings": siblings}
+            info = {"id": "org/model", "sha": commit, "siblings": siblings}
             self.reply(200, json.dumps(info).encode(), {})
         else:
             name = path.partition("/resolve/")[2].partition("/")[2]
-            self.reply(200, files[name], {"X-Repo-Commit": COMMIT, "ETag": hashes[name]})
+            self.reply(200, files[name], {"X-Repo-Commit": commit, "ETag": hashes[name]})
 
     do_HEAD = do_GET
 
@@ -64,6 +73,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tiny_checkpoint, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.repo, server.paths = shutil.copytree(tiny_checkpoint, tmp_path / "repo"), []
+        server.commits, server.refs = {OLD: server.repo}, {"main": OLD, "v1": OLD}
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -90,6 +100,30 @@ def test_id_downloads_only_what_it_needs_and_then_needs_no_network(hub, tiny_bun
     shutil.rmtree(bundle)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert (resolve_bundle("org/model") / "program.mlirbc").exists()
+
+
+def test_a_revision_pins_or_refreshes(hub, tmp_path):
+    old = resolve_bundle("org/model")
+    hub.commits[NEW], hub.refs["main"] = shutil.copytree(hub.repo, tmp_path / "new"), NEW
+    (tmp_path / "new/chat_template.jinja").write_text("newer")
+    assert resolve_bundle("org/model") == old
+    new = resolve_bundle("org/model", revision="main")
+    assert (new / "chat_template.jinja").read_text() == "newer"
+    assert resolve_bundle("org/model", revision="v1") == old != new
+    hub.paths.clear()
+    assert resolve_bundle("org/model") == new
+    with load_llm(parse_flags("chat", ["org/model", f"--revision={OLD}", "--num_blocks=8"])) as llm:
+        assert llm.bundle == old and hub.paths == []
+
+
+def test_a_revision_that_cannot_apply_is_refused(hub):
+    for model in ("org/model", "org/model:Q8_0"):
+        with pytest.raises(HloserveError, match="org/model has no revision 'v2'"):
+            LLM(model, revision="v2")
+    with pytest.raises(HloserveError, match="revision is for hub ids"):
+        LLM(hub.repo, revision="v1")
+    with pytest.raises(HloserveError, match="revision is ''"):
+        LLM("org/model", revision="")
 
 
 @pytest.mark.parametrize(
