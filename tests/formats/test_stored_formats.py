@@ -1,7 +1,8 @@
 """What users stored with a release opens in every later one. Never regenerate these folders.
 
-Each has a bundle that uses every marked op, the KV that a server saved for one prompt, and the
-answer to that prompt, which float32 transformers gave for the bundle's checkpoint.
+Each has a bundle, the KV that a server saved for one prompt, and the answer to that prompt, which
+float32 transformers gave for the bundle's checkpoint. Version 1's uses every marked op that it had;
+version 2 has one for each kind of cache.
 """
 
 import json
@@ -13,10 +14,10 @@ import pytest
 from hloserve import LLM, SamplingParams
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("name", ["1", "2/windowed", "2/state", "2/latent"])
 @pytest.mark.parametrize("with_saved_kv", [False, True])
-def test_a_stored_bundle_and_its_saved_kv_still_serve(tmp_path, version, with_saved_kv):
-    stored = shutil.copytree(Path(__file__).with_name(f"version_{version}"), tmp_path / "stored")
+def test_a_stored_bundle_and_its_saved_kv_still_serve(tmp_path, name, with_saved_kv):
+    stored = shutil.copytree(Path(__file__).parent / f"version_{name}", tmp_path / "stored")
     expected = json.loads((stored / "expected.json").read_text())
     options = {"kv_cache_dir": stored / "kv"} if with_saved_kv else {}
     params = SamplingParams(max_tokens=len(expected["token_ids"]), temperature=0, logprobs=0)
