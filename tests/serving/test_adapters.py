@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,8 +7,11 @@ from safetensors.numpy import load_file, save_file
 from starlette.testclient import TestClient
 
 from hloserve import LLM, HloserveError, SamplingParams
+from hloserve.runtime import Engine, EngineOptions, Session
 from hloserve.serving.server.app import AppOptions, create_app
 from tests.checkpoints import write_json
+from tests.runtime.engine.test_disaggregation import SECRET, SERVING, export, with_lease
+from tests.runtime.engines import bits, one, request, wait_until
 
 PROMPT = list(range(70))
 PARAMS = SamplingParams(max_tokens=4, temperature=0, logprobs=0, ignore_eos=True)
@@ -88,6 +92,48 @@ def test_the_base_keeps_its_bits_beside_adapters_on_quantised_weights(tiny_bundl
     with LLM(tiny_bundle, quantization="int8", lora_modules=adapters, **SMALL) as llm:
         base, adapted = logprobs(llm.generate([PROMPT] * 2, PARAMS, lora=[None, "first"]))
     assert base == expected != adapted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("proposer", ["self", "ngram"])
+def test_drafts_change_no_bit_of_an_adapter(llm, tiny_bundle, adapters, eager_drafts, proposer):
+    names, params = [None, "first", "second"], replace(PARAMS, max_tokens=40)
+    expected = logprobs(llm.generate([PROMPT] * 3, params, lora=names, cache_salt=proposer))
+    with LLM(tiny_bundle, lora_modules=adapters, **SMALL | {"speculative": proposer}) as drafting:
+
+        def has_drafted():
+            assert logprobs(drafting.generate([PROMPT] * 3, params, lora=names)) == expected
+            return drafting.engine.stats().accepted_draft_tokens
+
+        wait_until(has_drafted)
+
+
+@pytest.mark.slow
+def test_saved_kv_follows_an_adapters_contents_and_not_its_name(tiny_bundle, adapters, tmp_path):
+    results = []
+    for name, folder in (("a", "first"), ("a", "second"), ("b", "first")):
+        modules = {name: adapters[folder]}
+        with LLM(tiny_bundle, lora_modules=modules, kv_cache_dir=tmp_path, **SMALL) as llm:
+            results += llm.generate(PROMPT, PARAMS, lora=name)
+    assert [result.cached_tokens for result in results] == [0, 0, 64]
+    first, second, again = logprobs(results)
+    assert first == again != second
+
+
+@pytest.mark.slow
+def test_a_lease_serves_only_its_own_adapter(llm):
+    first, second = (request(PROMPT, extras={"lora": name}) for name in ("first", "second"))
+    options = llm.session_options
+    with (
+        Session(llm.bundle, replace(options, role="prefill")) as prefill_session,
+        Session(llm.bundle, replace(options, role="decode")) as decode_session,
+        Engine(prefill_session, SERVING) as prefill,
+        Engine(decode_session, EngineOptions(kv_secret=SECRET)) as decode,
+    ):
+        for each, cached in ((second, 0), (first, 64)):
+            output = one(decode, with_lease(export(prefill, first), each))
+            assert output.cached_tokens == cached
+            assert bits([output]) == bits([one(llm.engine, replace(each, cache_salt="apart"))])
 
 
 @pytest.mark.slow
