@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +11,7 @@ from hloserve.models.checkpoints.quantized import Scheme, joined
 from hloserve.models.checkpoints.tensors import read_tensors, values_of
 from hloserve.models.resolve import resolve_bundle
 from tests.checkpoints import write_checkpoint, write_json
+from tests.families import config_of, write_published
 from tests.models.greedy import last_logits, relative_error
 
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
@@ -119,6 +121,32 @@ def test_mxfp4_experts_have_the_values_that_transformers_gives_them(tmp_path):
     tensors = joined(Scheme("mxfp4", 0, (1, 1)), read_tensors(tmp_path / "file"), tmp_path)
     expected = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales)).float().mT
     np.testing.assert_array_equal(values_of(tensors["e.up_blocks"]), expected.numpy())
+
+
+@pytest.mark.slow
+def test_gpt_oss_in_mxfp4_answers_as_the_plain_one_with_its_values(tmp_path):
+    import torch
+    from safetensors import torch as files
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    sizes, random = {"hidden_size": 64, "intermediate_size": 96}, np.random.default_rng(0)
+    plain = write_published(tmp_path / "plain", "gpt_oss", **sizes)
+    small = shutil.copytree(plain, tmp_path / "small")
+    values = files.load((plain / "model.safetensors").read_bytes())
+    tensors = dict(values)
+    for name in [name for name in values if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        shape = (experts, outputs, inputs // 32)
+        blocks = torch.tensor(random.integers(0, 256, (*shape, 16), np.uint8))
+        scales = torch.tensor(random.integers(121, 124, shape, np.uint8))
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        values[name] = convert_moe_packed_tensors(blocks, scales).contiguous()
+    files.save_file(values, plain / "model.safetensors")
+    files.save_file(tensors, small / "model.safetensors")
+    scheme = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
+    write_json(small / "config.json", config_of("gpt_oss", quantization_config=scheme, **sizes))
+    actual, session = last_logits(small)
+    assert session.same_bits and relative_error(actual, last_logits(plain)[0]) < 0.03
 
 
 @pytest.mark.parametrize(
