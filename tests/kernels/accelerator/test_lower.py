@@ -12,6 +12,7 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from hloserve import LLM, SamplingParams
 from hloserve.cli import inspect_command
 from hloserve.hlo_tools import in_place
 from hloserve.hlo_tools.options import SessionOptions
@@ -26,6 +27,7 @@ from hloserve.runtime.execution import pjrt, sizing
 from hloserve.runtime.execution.compiler import Compiler
 from hloserve.runtime.execution.session import Session
 from tests.checkpoints import write_checkpoint
+from tests.encoders import export_own
 from tests.families import write_family
 from tests.kernels.accelerator.real_shapes import (
     MODELS,
@@ -35,12 +37,51 @@ from tests.kernels.accelerator.real_shapes import (
     write_recurrent_program,
 )
 from tests.models.greedy import greedy
+from tests.serving.test_adapters import FIRST, FIRST_TERMS, write_adapter
 
 
 @pytest.fixture(scope="module")
 def experts_bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("experts")
     return resolve_bundle(str(write_checkpoint(folder, "qwen3_moe", num_hidden_layers=1)))
+
+
+def interpret(platform, monkeypatch, tmp_path):
+    """From here on, the CPU runs what that platform would."""
+    lower = partial(lower_for_accelerator, platform=platform, interpret=True)
+    monkeypatch.setattr(pipeline, "_cpu_passes", lambda *_: [Pass(pipeline.KERNEL_PASS, lower)])
+    monkeypatch.setattr(in_place, "pool_copies", lambda *_: [])  # the interpreter makes some
+    monkeypatch.setenv("HLOSERVE_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.mark.slow
+def test_an_encoder_gives_the_cpus_vectors(platform, monkeypatch, tmp_path):
+    bundle = export_own(tmp_path)
+
+    def embed():
+        with LLM(bundle, platform="cpu", max_num_batched_tokens=128) as llm:
+            return np.array([each.embedding for each in llm.embed(["one", "and a longer one"])])
+
+    expected = embed()
+    interpret(platform, monkeypatch, tmp_path)
+    np.testing.assert_allclose(embed(), expected, atol=0.01)
+
+
+@pytest.mark.slow
+def test_an_adapter_gives_the_cpus_answer(platform, monkeypatch, tmp_path, tiny_checkpoint):
+    write_adapter(tmp_path / "adapter", tiny_checkpoint, FIRST, FIRST_TERMS)
+    options = {"platform": "cpu", "max_num_batched_tokens": 24, "max_num_seqs": 2, "num_blocks": 4}
+    options |= {"lora_modules": {"a": tmp_path / "adapter"}, "speculative": "off"}
+
+    def score():
+        with LLM(tiny_checkpoint, **options) as llm:
+            params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+            results = llm.generate([list(range(10))] * 2, params, lora=[None, "a"])
+        return np.array([[p.logprob for p in each.prompt_logprobs[1:]] for each in results])
+
+    base, adapted = expected = score()
+    interpret(platform, monkeypatch, tmp_path)
+    assert 0 < np.abs(score() - expected).mean() < 0.03 < np.abs(base - adapted).mean() / 3
 
 
 @pytest.mark.slow
@@ -53,10 +94,7 @@ def test_a_hybrid_with_experts_gives_the_cpus_answer_through_the_kernels(
     )
     with Session(bundle, options) as session:
         _, expected = greedy(session, range(40, 90), 1)
-    lower = partial(lower_for_accelerator, platform=platform, interpret=True)
-    monkeypatch.setattr(pipeline, "_cpu_passes", lambda *_: [Pass(pipeline.KERNEL_PASS, lower)])
-    monkeypatch.setattr(in_place, "pool_copies", lambda *_: [])  # the interpreter makes some
-    monkeypatch.setenv("HLOSERVE_CACHE_DIR", str(tmp_path / "cache"))
+    interpret(platform, monkeypatch, tmp_path)
     with Session(bundle, options) as session:
         _, logprobs = greedy(session, range(40, 90), 1)
     assert 0 < np.abs(logprobs - expected).mean() < 0.03
