@@ -1,7 +1,5 @@
 """The loop for accelerators, run on the CPU: a step ahead, it gives the serial loop's bits."""
 
-import random
-from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -9,16 +7,16 @@ import pytest
 
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.runtime import Engine, EngineOptions, Session
-from hloserve.runtime.requests.outputs import join_outputs
 from hloserve.runtime.sampling.device_sampler import DeviceSampler, Drawn
 from tests.runtime.engine.test_disaggregation import SECRET, SERVING, export, with_lease
 from tests.runtime.engine.test_same_bits import (
     CROWD,
     Alternating,
     check_crowd_and_cache_hits,
+    check_random_aborts,
     together,
 )
-from tests.runtime.engines import Gate, bits, one, prompt, request, wait_until, wait_until_drained
+from tests.runtime.engines import Gate, bits, one, prompt, request, wait_until_drained
 
 NO_CACHE = EngineOptions(enable_prefix_caching=False)
 
@@ -123,29 +121,9 @@ def test_scoring_alone_and_a_full_context_end_as_in_the_serial_loop(roomy_sessio
 
 
 def test_random_aborts_change_no_survivors_bit_and_leak_no_block(tight_session, alone, tmp_path):
-    rng = random.Random(0)
-    picks = rng.choices(range(len(CROWD)), k=40)
-    streams, handles = [[] for _ in picks], []
-
-    def collect(stream, output):
-        stream.append(output)
-        if handles and rng.random() < 0.05:
-            handles[min(streams.index(stream) + rng.randrange(2), len(picks) - 1)].abort()
-
     with overlapped(tight_session, EngineOptions(kv_host_gib=1, kv_cache_dir=tmp_path)) as engine:
-        callbacks = (partial(collect, stream) for stream in streams)
-        handles += engine.submit_all(zip((CROWD[pick] for pick in picks), callbacks, strict=True))
-        wait_until(lambda: not (stats := engine.stats()).running and not stats.waiting)
-        wait_until_drained(engine)
+        check_random_aborts(engine, alone)
         assert engine.stats().kv_tier_tokens
-    reasons = set()
-    for pick, stream in zip(picks, streams, strict=True):
-        for index, expected in enumerate(alone[pick]):
-            output = join_outputs([part for part in stream if part.index == index])
-            reasons.add(output.finish_reason)
-            assert output.logprobs == expected[1][: len(output.token_ids)]
-            assert output.finish_reason == "abort" or bits([output]) == [expected]
-    assert reasons == {"abort", "length", "stop"}
 
 
 def test_a_lease_made_with_steps_in_flight_serves_a_decode_worker(tiny_bundle, serial):

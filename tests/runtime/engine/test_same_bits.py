@@ -54,6 +54,31 @@ def alone(roomy_session):
         return [bits(engine.generate([each])[0]) for each in CROWD]
 
 
+def check_random_aborts(engine, alone):
+    """Who is aborted depends on timing, so one of each request is spared, and they come last."""
+    rng, victims = random.Random(0), 40
+    picks = [*rng.choices(range(len(CROWD)), k=victims), *range(len(CROWD))]
+    streams, handles = [[] for _ in picks], []
+
+    def collect(index, output):
+        streams[index].append(output)
+        victim = rng.choice([index, index + 1, rng.randrange(victims)])
+        if handles and victim < victims and rng.random() < 0.05:
+            handles[victim].abort()
+
+    handles += engine.submit_all((CROWD[p], partial(collect, i)) for i, p in enumerate(picks))
+    wait_until(lambda: not (stats := engine.stats()).running and not stats.waiting)
+    wait_until_drained(engine)
+    reasons = set()
+    for pick, stream in zip(picks, streams, strict=True):
+        for index, expected in enumerate(alone[pick]):
+            output = join_outputs([part for part in stream if part.index == index])
+            reasons.add(output.finish_reason)
+            assert output.logprobs == expected[1][: len(output.token_ids)]
+            assert output.finish_reason == "abort" or bits([output]) == [expected]
+    assert reasons == {"abort", "length", "stop"}
+
+
 def together(engine):
     unseeded = request(prompt(9, 9), 130, seed=None)
     results = [bits(outputs) for outputs in engine.generate([unseeded, *CROWD])[1:]]
@@ -126,29 +151,9 @@ def test_drafts_change_no_bit(request, eager_drafts, session_name, speculative, 
 def test_random_aborts_change_no_survivors_bit_and_leak_no_block(
     tight_session, eager_drafts, alone, tmp_path
 ):
-    rng = random.Random(0)
     options = EngineOptions(speculative="self", kv_host_gib=1, kv_cache_dir=tmp_path)
-    picks = rng.choices(range(len(CROWD)), k=60)
-    streams, handles = [[] for _ in picks], []
-
-    def collect(stream, output):
-        stream.append(output)
-        if handles and rng.random() < 0.03:
-            rng.choice(handles).abort()
-
     with Engine(tight_session, options) as engine:
-        callbacks = (partial(collect, stream) for stream in streams)
-        handles += engine.submit_all(zip((CROWD[pick] for pick in picks), callbacks, strict=True))
-        wait_until(lambda: not (stats := engine.stats()).running and not stats.waiting)
-        wait_until_drained(engine)
-    reasons = set()
-    for pick, stream in zip(picks, streams, strict=True):
-        for index, expected in enumerate(alone[pick]):
-            output = join_outputs([part for part in stream if part.index == index])
-            reasons.add(output.finish_reason)
-            assert output.logprobs == expected[1][: len(output.token_ids)]
-            assert output.finish_reason == "abort" or bits([output]) == [expected]
-    assert reasons == {"abort", "length", "stop"}
+        check_random_aborts(engine, alone)
 
 
 @pytest.fixture(scope="module")
