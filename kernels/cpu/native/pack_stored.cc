@@ -54,7 +54,8 @@ void PutCodes(const Rows& codes, int64_t group, uint8_t*& to) {
     Words planes[R::kCodeBytes / kVectorBytes] = {};
     ForVectors<R>(codes, group, [&](int v, Words quads) {
       auto add = [&](int first, int width, int from) {
-        Words bits = (Words)((Bytes)(quads >> from) & uint8_t((1 << width) - 1));
+        const uint8_t mask = (1 << width) - 1;
+        Words bits = (Words)((Bytes)(quads >> from) & mask);
         planes[first + v * width / 8] |= bits << v * width % 8;
       };
       if (R::kBits == 8 && R::Expanded::kSignedBytes) quads ^= 0x80808080;
