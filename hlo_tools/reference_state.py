@@ -61,6 +61,10 @@ def causal_convolution(x: Array, pool: Array, *rest: Array, silu: bool) -> tuple
     return recurrent(pool, *batch, x, step=step)
 
 
+def unit_length(x: Array) -> Array:
+    return x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + NORM_EPSILON)
+
+
 def gated_delta(
     q: Array,
     k: Array,
@@ -73,7 +77,7 @@ def gated_delta(
 ) -> tuple[Array, Array]:
     def by_head(x: Array) -> Array:
         if corrects:
-            x *= lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + NORM_EPSILON)
+            x = unit_length(x)
         return jnp.repeat(x, v.shape[1] // len(x), axis=0)[:, :, None]
 
     def step(state: Array, *token: Array) -> tuple[Array, Array]:

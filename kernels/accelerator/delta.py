@@ -6,9 +6,9 @@ Tokens go one at a time in prefill too, so no chunking changes a bit.
 from collections.abc import Callable
 from functools import partial
 
-from jax import Array, lax
+from jax import Array
 
-from hloserve.hlo_tools.reference_state import NORM_EPSILON
+from hloserve.hlo_tools.reference_state import unit_length
 from hloserve.kernels.accelerator.tiles import real_starts, zero_padding
 
 Step = Callable[..., tuple[Array, Array]]
@@ -30,7 +30,7 @@ def gated_delta(
     corrects: bool = True,
 ) -> tuple[Array, Array]:
     if corrects:
-        q, k = (x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + NORM_EPSILON) for x in (q, k))
+        q, k = unit_length(q), unit_length(k)
         q *= q.shape[-1] ** -0.5
     starts = real_starts(starts, distribution)
     read, pool = walk(partial(_step, corrects), q, k, v, decay, rate, pool, starts, reads, writes)
