@@ -41,7 +41,7 @@ def run(values: flags.FlagValues) -> None:
         from hloserve.cli.inspect_command import describe_running
         from hloserve.serving.server.app import AppOptions, create_app
 
-        if variables or defaults != NO_DEFAULTS:
+        if defaults != NO_DEFAULTS:
             llm.check_generates()
         if variables:
             _try_template(llm, defaults)
