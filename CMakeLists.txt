@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.19)
 project(hloserve LANGUAGES CXX)
 
 set(SANITIZE "" CACHE STRING "Sanitizers to build the kernels with, such as address,undefined")
+set(WITHOUT "" CACHE STRING "Instruction sets to leave out of a build for this machine only")
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 find_package(Threads REQUIRED)
@@ -13,6 +14,9 @@ file(GLOB sources CONFIGURE_DEPENDS kernels/cpu/native/*.cc)
 # One library for each instruction set; kernels/cpu/library.py picks one at load.
 # kernels/cpu/BUILD has the same flags.
 function(add_kernels name)
+  if(WITHOUT MATCHES "(^| )${name}( |$)")
+    return()
+  endif()
   add_library(${name} MODULE ${sources})
   set_target_properties(${name} PROPERTIES PREFIX "_")
   target_compile_features(${name} PRIVATE cxx_std_20)
@@ -24,7 +28,9 @@ function(add_kernels name)
                          ${ARGN})
   target_link_libraries(${name} PRIVATE Threads::Threads)
   if(SANITIZE)
-    target_compile_options(${name} PRIVATE -O1 -g1 -fsanitize=${SANITIZE} -fno-sanitize-recover=all)
+    # With each check inlined and optimised, the unrolled tiles take minutes to compile.
+    target_compile_options(${name} PRIVATE -Og -g1 -fsanitize=${SANITIZE} -fno-sanitize-recover=all
+                           --param=asan-instrumentation-with-call-threshold=0)
     target_link_options(${name} PRIVATE -fsanitize=${SANITIZE})
   endif()
   install(TARGETS ${name} DESTINATION hloserve/kernels/cpu)

@@ -18,13 +18,16 @@ ARM := build/arm
 ARM_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,linear attention delta rowwise sampling) \
   tests/kernels/cpu/test_stored.py::test_a_matrix_keeps_its_values_and_size_and_a_row_its_bits
 CUDA := build/cuda
+# A build that exists only to be tested leaves out the instruction sets that this processor lacks.
+UNRUNNABLE = $(shell grep -qw avx_vnni /proc/cpuinfo || echo avxvnni; \
+  grep -qw avx512_vnni /proc/cpuinfo || echo avx512)
 DEVELOPMENT := \# Needed only for development
 
 # Test packages are installed without bytecode, since the tests import little of them.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve install test test-quick test-sanitized test-threads test-clang test-arm test-cuda \
-  lint format lock clean
+  unrunnable lint format lock clean
 .NOTPARALLEL:  # two runs of pip must not share an environment
 
 serve: install
@@ -67,12 +70,15 @@ test-arm: $(ARM)/.python .venv/.development
 	$(BIN)/cmake --install $(ARM)/kernels --prefix $(ARM)/site
 	PYTHONPATH=$(ARM)/site qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu \
 	  $(ARM)/python/bin/python3.11 -m pytest --confcutdir=tests/kernels \
-	  $(or $(ARGS),$(ARM_TESTS) -k 'not baseline or linear')
+	  $(or $(ARGS),$(ARM_TESTS) -k 'not baseline or int4 or int8')
 
 # Compiles for an H100, with no GPU. It needs micromamba, and 1.7 GB under $(CUDA).
 test-cuda: $(CUDA)/.python
 	JAX_PLATFORMS=cpu PYTHONPATH=src $(CUDA)/bin/python -m pytest \
 	  $(or $(ARGS),tests/kernels/accelerator/compile_for_h100.py)
+
+unrunnable:
+	@echo $(UNRUNNABLE)
 
 lint: .venv/.development
 	$(BIN)/ruff check
@@ -123,6 +129,7 @@ clean:
 	@$(BIN)/python $(EDITABLE) --config-settings=build-dir=build/kernels
 	@touch $@
 
+# Bytecode is made here, since emulation would take ten times as long over it.
 $(ARM)/.python: requirements.lock | .venv/.development
 	@echo 'Installing Python and JAX for Arm'
 	@rm -rf $(ARM)
@@ -130,6 +137,8 @@ $(ARM)/.python: requirements.lock | .venv/.development
 	  --channel conda-forge --no-pyc python=3.11
 	@$(BIN)/uv pip install --quiet --target $(ARM)/site --python-version 3.11 \
 	  --python-platform aarch64-manylinux_2_31 --constraint $< --requirement pyproject.toml pytest
+	@$(BIN)/python -m compileall -q -x '/(tests?|site-packages|idlelib|lib2to3)/' \
+	  $(ARM)/python/lib/python3.11 $(addprefix $(ARM)/site/,jax jaxlib numpy _pytest)
 	@touch $@
 
 # The newest JAX that the `cuda` extra takes needs Python 3.12. Of CUDA, compiling needs only ptxas.
@@ -144,7 +153,8 @@ $(CUDA)/.python: pyproject.toml
 
 # These environments borrow all but hloserve from .venv.
 DEFINE := --config-settings=cmake.define.
-SETTINGS_sanitized := $(DEFINE)SANITIZE=address,undefined --config-settings=install.strip=false
+SETTINGS_sanitized = $(DEFINE)SANITIZE=address,undefined $(DEFINE)WITHOUT='$(UNRUNNABLE)' \
+  --config-settings=install.strip=false
 SETTINGS_clang := $(DEFINE)CMAKE_CXX_COMPILER=clang++ $(DEFINE)CMAKE_CXX_FLAGS=-Werror
 .venv-%/.hloserve: .venv/.development $(KERNEL_INPUTS)
 	@echo 'Building the $* kernels'

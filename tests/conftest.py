@@ -1,18 +1,27 @@
 """Fixtures for all folders. No test may change the files of a session-wide one."""
 
+import gc
 import os
 import sys
+from functools import partial
 
 import pytest
+from jax.extend import backend
 
 from hloserve.models.resolve import resolve_bundle
 from tests.checkpoints import write_checkpoint
+from tests.quick_jit import NO_LLVM_PASSES
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # The repository's root is on the path, and transformers would take kernels/ for its own plug-in.
 sys.modules["kernels"] = None
 os.environ["USE_HUB_KERNELS"] = "0"
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection of garbage walks all that the tests import."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -39,6 +48,13 @@ def tiny_bundle(tiny_checkpoint, cache_dir):
 def smol_bundle(cache_dir):
     """The real SmolLM2-135M-Instruct. It downloads, so tests that use it are marked slow."""
     return resolve_bundle(SMOL)
+
+
+@pytest.fixture
+def unoptimized_sessions(monkeypatch):
+    """For programs that XLA compiles whole, and that promise no bits. Their HLO is the same."""
+    options = partial(backend.get_compile_options, env_options_overrides=NO_LLVM_PASSES)
+    monkeypatch.setattr(backend, "get_compile_options", options)
 
 
 @pytest.fixture

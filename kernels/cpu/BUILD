@@ -59,6 +59,15 @@ AS_CMAKE = [
     "-fomit-frame-pointer",
 ]
 
+# `--define=without_avx512=1` leaves that set out, for a machine that cannot run it.
+[
+    config_setting(
+        name = "without_" + build,
+        define_values = {"without_" + build: "1"},
+    )
+    for build in INSTRUCTION_SETS
+]
+
 [
     cc_binary(
         name = "_{}.so".format(build),
@@ -69,18 +78,27 @@ AS_CMAKE = [
         }),
         linkopts = ["-pthread"],
         linkshared = True,
+        tags = ["manual"],  # so that `//...` builds it only through its filegroup
         target_compatible_with = [] if build == "baseline" else [cpu for cpu in BUILDS if build in BUILDS[cpu]],
         deps = ["@locked_python//:xla_ffi"],
     )
     for build, instructions in INSTRUCTION_SETS.items()
 ]
 
+[
+    filegroup(
+        name = build,
+        srcs = select({
+            ":without_" + build: [],
+            "//conditions:default": ["_{}.so".format(build)],
+        }),
+    )
+    for build in INSTRUCTION_SETS
+]
+
 layer(
     name = "cpu",
-    data = select({
-        cpu: ["_{}.so".format(build) for build in builds]
-        for cpu, builds in BUILDS.items()
-    }),
+    data = select(BUILDS),
     visibility = ["//kernels:__pkg__"],
     deps = ["//hlo_tools"],
 )

@@ -3,7 +3,6 @@
 import functools
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 
 from hloserve.hlo_tools.ops import Mark, Op
@@ -88,7 +87,7 @@ class Case:
 @functools.cache
 def expected(shape):
     case = Case.make(*shape)
-    return case.run(jax.jit(reference_of(case.mark)), seed=0)
+    return case.run(reference_of(case.mark), seed=0)
 
 
 def check_attention(shape, make_kernel, tolerance):

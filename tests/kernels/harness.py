@@ -14,10 +14,11 @@ from hloserve.kernels.cpu.library import Codec, load_library
 from hloserve.kernels.cpu.passes.pack import set_codecs
 from hloserve.kernels.pipeline import build_pipeline
 from hloserve.runtime.execution import pjrt
+from tests import quick_jit  # noqa: F401 (`make test-arm` leaves out tests/conftest.py)
 
 
 def reference_of(mark):
-    return mark.run
+    return jax.jit(mark.run)
 
 
 class Kernel:
@@ -55,7 +56,7 @@ def _program(mark, types):
         with ir.InsertionPoint(entry.add_entry_block()):
             marking = {OP_ATTRIBUTE: mlir.to_attribute(mark.to_json())}
             functions = mlir.Functions(module, "cpu")
-            call = functions.call("op", reference_of(mark), list(entry.arguments), marking)
+            call = functions.call("op", mark.run, list(entry.arguments), marking)
             func.ReturnOp(list(call.results))
         aliases = [1 if index == mark.op.pool else None for index in range(len(types))]
         write_parameters(

@@ -27,15 +27,8 @@ TOLERANCES = {
 STRICT = pltpu.InterpretParams(dma_execution_mode="on_wait", uninitialized_memory="nan")
 
 
-def quick_jit(run):
-    """These run too briefly to repay an optimiser."""
-    return jax.jit(run, compiler_options={"xla_backend_optimization_level": 0})
-
-
 def compiled(mark, platform, interpret=True):
-    if best_platform() == platform:
-        return jax.jit(kernel_for(mark, platform))
-    return quick_jit(kernel_for(mark, platform, interpret))
+    return jax.jit(kernel_for(mark, platform, best_platform() != platform and interpret))
 
 
 def attention_kernel(case, platform, interpret=True):
@@ -43,7 +36,8 @@ def attention_kernel(case, platform, interpret=True):
         shape = tpu_attention.pool_type(TensorType.of(case.pool)).shape
         case.pool = np.full(shape, np.nan, jnp.bfloat16)
     elif best_platform() != platform:  # its grid is too large to run unoptimised
-        return jax.jit(kernel_for(case.mark, platform, interpret))
+        options = {"xla_backend_optimization_level": 1}
+        return jax.jit(kernel_for(case.mark, platform, interpret), compiler_options=options)
     return compiled(case.mark, platform, interpret)
 
 
@@ -92,7 +86,7 @@ def test_long_decodes_match_the_reference_whatever_lies_behind_the_window(platfo
     behind = 64 * np.arange(1, 36) <= lengths[:, None] - (window or 9999)
     pool[0], tables[behind] = np.nan, 0
     batch = np.array([0, 1, 2, 3, 3], np.int32), lengths, tables, np.array([3, 3, 3], np.int32)
-    expected, _ = quick_jit(reference_of(mark))(q, *new, pool, *batch)
+    expected, _ = reference_of(mark)(q, *new, pool, *batch)
     if platform == "tpu":
         pool = pool.reshape(*pool.shape[:2], -1).astype(jnp.bfloat16)
         pool = np.pad(pool, ((0, 0), (0, 0), (0, -pool.shape[2] % 128)))
@@ -109,7 +103,7 @@ def test_the_delta_rule_is_followed_in_any_batch(platform, shape):
 def test_a_rule_that_only_adds_matches_its_reference(platform):
     case = delta_cases.Case(*delta_cases.SHAPES[1])
     mark = Mark(Op.GATED_DELTA, attributes={"corrects": False})
-    expected = case.run(quick_jit(reference_of(mark)), seed=2)
+    expected = case.run(reference_of(mark), seed=2)
     if platform == "tpu":
         case.pool = case.pool.reshape(tpu_delta.pool_type(TensorType.of(case.pool), 2).shape)
         assert case.pool.shape[-1] == 128
@@ -119,7 +113,7 @@ def test_a_rule_that_only_adds_matches_its_reference(platform):
 
 def test_a_convolution_matches_its_reference_in_any_batch():
     case, mark = ConvolutionCase(4), Mark(Op.CAUSAL_CONVOLUTION, attributes={"silu": True})
-    kernel, reference = compiled(mark, "cuda"), quick_jit(reference_of(mark))
+    kernel, reference = compiled(mark, "cuda"), reference_of(mark)
     actual = case.run(kernel, seed=1)
     np.testing.assert_allclose(actual, case.run(reference, seed=3), atol=1e-5, equal_nan=False)
     np.testing.assert_array_equal(actual, case.run(kernel, seed=2))
@@ -155,7 +149,7 @@ def test_experts_match_their_reference_and_read_only_those_that_real_rows_chose(
     logits[0], logits[:, 6] = 0, -9  # a tie, and an expert that only padding picks
     logits[130:, 6] = 9
     weights = expert_weights(random, jnp.bfloat16)
-    expected = np.array(quick_jit(reference_of(mark))(x, logits, *weights))
+    expected = np.array(reference_of(mark)(x, logits, *weights))
     expected[130:] = 0
     for weight in weights:
         weight[6] = np.nan
@@ -174,7 +168,7 @@ def test_given_routes_match_the_reference_and_a_bad_id_fails_only_its_row(platfo
     ids[3, 1], ids[4, 0] = 7, -1
     operands = x, ids, shares, *expert_weights(random, np.float32, biases=True)
     actual = compiled(mark, platform)(np.array([30]), *operands)
-    np.testing.assert_allclose(actual, quick_jit(reference_of(mark))(*operands), atol=2e-3)
+    np.testing.assert_allclose(actual, reference_of(mark)(*operands), atol=2e-3)
     assert np.flatnonzero(np.isnan(actual).any(axis=1)).tolist() == [3, 4]
 
 

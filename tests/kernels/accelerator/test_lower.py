@@ -39,6 +39,8 @@ from tests.kernels.accelerator.real_shapes import (
 from tests.models.greedy import greedy
 from tests.serving.test_adapters import FIRST, FIRST_TERMS, write_adapter
 
+pytestmark = pytest.mark.usefixtures("unoptimized_sessions")
+
 
 @pytest.fixture(scope="module")
 def experts_bundle(tmp_path_factory):

@@ -19,7 +19,7 @@ def test_the_kernel_follows_the_rule_in_any_batch(build, shape):
 
 
 def test_the_reference_follows_the_rule_in_any_batch():
-    check_delta(SHAPES[1], lambda case: jax.jit(reference_of(MARK)), tolerance=1e-5)
+    check_delta(SHAPES[1], lambda case: reference_of(MARK), tolerance=1e-5)
 
 
 def test_thread_count_changes_no_bit(build):
@@ -62,15 +62,11 @@ def test_a_convolution_matches_its_reference_in_any_batch(build, taps, silu):
     case, mark = ConvolutionCase(taps), Mark(Op.CAUSAL_CONVOLUTION, attributes={"silu": silu})
     kernel = Kernel(mark, case.operands(FIRST, case.pool), build)
     actual = case.run(kernel, seed=1)
-    np.testing.assert_allclose(
-        actual, case.run(jax.jit(reference_of(mark)), 3), atol=1e-5, equal_nan=False
-    )
+    np.testing.assert_allclose(actual, case.run(reference_of(mark), 3), atol=1e-5, equal_nan=False)
     np.testing.assert_array_equal(actual, case.run(kernel, seed=2))
 
 
 def test_a_rule_that_only_adds_matches_its_reference(build):
     case, mark = Case(*SHAPES[1]), Mark(Op.GATED_DELTA, attributes={"corrects": False})
     actual = case.run(Kernel(mark, case.operands(FIRST, case.pool), build), seed=1)
-    np.testing.assert_allclose(
-        actual, case.run(jax.jit(reference_of(mark)), 2), atol=1e-4, equal_nan=False
-    )
+    np.testing.assert_allclose(actual, case.run(reference_of(mark), 2), atol=1e-4, equal_nan=False)

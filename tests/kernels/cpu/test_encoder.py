@@ -1,6 +1,5 @@
 from itertools import pairwise
 
-import jax
 import numpy as np
 import pytest
 
@@ -31,9 +30,7 @@ def test_self_attention_is_right_and_keeps_requests_apart(build, window, causal)
     actual = kernel(q, k, v, STARTS)
     np.testing.assert_allclose(actual, expected, atol=1e-5)
     if build == "baseline":
-        np.testing.assert_allclose(
-            jax.jit(reference_of(mark))(q, k, v, STARTS), expected, atol=1e-5
-        )
+        np.testing.assert_allclose(reference_of(mark)(q, k, v, STARTS), expected, atol=1e-5)
     moved = (np.roll(x, -20, axis=0) for x in (q, k, v))
     alone = kernel(*moved, np.array([0, *[201] * 5], np.int32))
     np.testing.assert_array_equal(alone[:201], actual[20:221])
@@ -45,5 +42,5 @@ def test_pooling_reads_only_a_requests_own_rows(build, mean):
     x[0] = x[230:] = np.nan
     operands, mark = [x, STARTS[1:5] - 1, STARTS], Mark(Op.POOL_ROWS, attributes={"mean": mean})
     expected = [x[a:b].mean(axis=0) if mean else x[a] for a, b in pairwise(STARTS[:5])]
-    for run in (Kernel(mark, operands, build), jax.jit(reference_of(mark))):
+    for run in (Kernel(mark, operands, build), reference_of(mark)):
         np.testing.assert_allclose(run(*operands), expected, atol=1e-6)

@@ -1,4 +1,3 @@
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -136,7 +135,7 @@ def test_experts_match_their_reference_and_read_only_the_chosen(build, normalize
     logits[0], logits[:, 6] = 0, -9  # a tie, and an expert that nobody picks
     weights = [normal(random, shape, BF16) / 4 for shape in [(7, 27, 50), (7, 27, 50), (7, 50, 27)]]
     weights = [weight.astype(BF16) for weight in weights]
-    expected = reference_of(mark)(x, logits, *map(jnp.asarray, weights))
+    expected = reference_of(mark)(x, logits, *weights)
     for weight in weights:
         weight[6] = np.nan
     whole = Kernel(mark, [x, logits, *weights], build)(x, logits)

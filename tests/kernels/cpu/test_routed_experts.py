@@ -1,4 +1,3 @@
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -23,7 +22,7 @@ def test_given_routes_match_the_reference_and_a_bad_id_fails_only_its_row(
     ids = random.integers(0, 7, shares.shape, np.int32)  # some rows name an expert twice
     ids[3, 1], ids[4, 0] = 7, -1
     whole = Kernel(mark, [x, ids, shares, *weights], build)(x, ids, shares)
-    expected = reference_of(mark)(*map(jnp.asarray, [x, ids, shares, *weights]))
+    expected = reference_of(mark)(x, ids, shares, *weights)
     np.testing.assert_allclose(whole, expected, atol=2e-3, rtol=1e-4)
     assert np.flatnonzero(np.isnan(whole).any(axis=1)).tolist() == [3, 4]
     one = [x[5:6], ids[5:6], shares[5:6]]

@@ -11,6 +11,8 @@ from hloserve.hlo_tools import SessionOptions
 from hloserve.runtime.execution.session import Session
 from tests.plain_program import BLOCK_SIZE, PlainModel
 
+pytestmark = pytest.mark.usefixtures("unoptimized_sessions")
+
 PROMPTS = [list(range(60, 60 + length)) for length in (1, 8, 19)]
 
 

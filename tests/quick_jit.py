@@ -1,0 +1,28 @@
+"""Importing this turns off the optimiser for what tests compile with `jax.jit`, or run eagerly.
+
+Those are references and interpreters, which run too briefly to repay it. All that the runtime
+compiles, and all on an accelerator, is compiled as a user's is.
+"""
+
+import traceback
+
+import jax
+from jax._src import compiler
+from jax.extend.backend import get_compile_options  # sessions use this name, which stays as it is
+
+NO_LLVM_PASSES = {"xla_backend_optimization_level": 0}
+# The older code generator takes a fifth of the time, and later releases lack it.
+_OLD_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+
+
+def _unoptimized(*arguments, env_options_overrides=None, **settings):
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    is_runtimes = any(name.startswith("hloserve.runtime") for name in callers)
+    options = (
+        {} if is_runtimes or jax.default_backend() != "cpu" else NO_LLVM_PASSES | _OLD_EMITTERS
+    )
+    options |= env_options_overrides or {}
+    return get_compile_options(*arguments, env_options_overrides=options, **settings)
+
+
+compiler.get_compile_options = _unoptimized
