@@ -1,5 +1,6 @@
 // Readers of panels. Each walks one panel a group of inputs at a time: `Read(use)` calls
-// `use(i, left, right)` with the panel's two vectors of weights for each part i of the group.
+// `use(i, left, right)` with the panel's two vectors of weights for each part i of the group. Where
+// groups are long, `Part(i, side)` gives one such vector, and the caller moves `data` on.
 #pragma once
 
 #include <array>
@@ -103,7 +104,7 @@ constexpr int QuantInput(int part, int byte) {
 }
 
 // A quantised group starts with a vector of bf16 scales, two a lane. Its weights are integers from
-// -kLargest up to kLargest - 1, and `Read` gives them plus kOffset.
+// -kLargest up to kLargest - 1, and `Part` gives them plus kOffset.
 template <int kLargestWeight, int kGroupVectors>
 struct QuantReader : Reader<kQuantGroup, kGroupVectors> {
   static constexpr int kLargest = kLargestWeight, kOffset = kSignedWeights ? 0 : kLargest;
@@ -114,12 +115,8 @@ struct QuantReader : Reader<kQuantGroup, kGroupVectors> {
 template <int kLargest>
 struct ByteReader : QuantReader<kLargest, 33> {
   using Expanded = ByteReader;
-  HLOSERVE_INLINE void Read(auto&& use) {
-#pragma GCC unroll 16
-    for (int i = 0; i < 16; ++i) {
-      use(i, this->template At<Bytes>(1 + 2 * i), this->template At<Bytes>(2 + 2 * i));
-    }
-    this->data += this->kGroupBytes;
+  HLOSERVE_INLINE Bytes Part(int i, int side) const {
+    return this->template At<Bytes>(1 + 2 * i + side);
   }
 };
 using Int8Reader = ByteReader<128>;
@@ -130,19 +127,14 @@ constexpr std::array<int8_t, 16> kInt4Levels = {-32, -24, -19, -15, -11, -8, -5,
 
 struct Int4Reader : QuantReader<32, 17> {
   using Expanded = ByteReader<kLargest>;
-  HLOSERVE_INLINE void Read(auto&& use) {
+  HLOSERVE_INLINE Bytes Part(int i, int side) const {
     static constexpr auto kTable = [] {
       std::array<uint8_t, kVectorBytes> table;
       for (int i = 0; i < kVectorBytes; ++i) table[i] = kInt4Levels[i % 16] + kOffset;
       return table;
     }();
-    Bytes table = Load<Bytes>(kTable.data());
-#pragma GCC unroll 16
-    for (int i = 0; i < 16; ++i) {
-      Bytes both = At<Bytes>(1 + i);
-      use(i, Lookup(table, LowNibbles(both)), Lookup(table, HighNibbles(both)));
-    }
-    data += kGroupBytes;
+    Bytes both = At<Bytes>(1 + i);
+    return Lookup(Load<Bytes>(kTable.data()), side ? HighNibbles(both) : LowNibbles(both));
   }
 };
 

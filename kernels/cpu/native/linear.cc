@@ -4,13 +4,11 @@
 
 #include "parallel.h"
 #include "profile.h"
-#include "system.h"
 #include "tiles.h"
 
 namespace hloserve {
 namespace {
 
-constexpr int kPrefetchDistance = 4096;  // bytes, in each stream
 constexpr int kBlockInputs = 1024;       // of a panel, that are expanded at once
 // Past this many bytes of activations, a task takes several panels through each block of them.
 constexpr int kCachedInputBytes = 4 << 20, kMaxPanels = 8;
@@ -82,20 +80,20 @@ void Finish(const Linear& op, int64_t panel, int64_t first_row, int rows, const 
 // panels is cut into runs of `steps`, and it walks the runs side by side.
 template <class R, int kRows>
 void MultiplyStreaming(const Work& work, int64_t task) {
-  constexpr int kStreams = StreamsFor<R>(kRows);
+  constexpr int kStreams = StreamsFor(kRows);
   const Matrix& matrix = work.op.matrix;
   uint32_t steps = uint32_t(work.num_tasks) / uint32_t(work.shares), share = uint32_t(task) / steps;
   int64_t panels = matrix.num_panels(), first = panels * share / work.shares + task - share * steps;
   int streams = CeilDiv(panels * (share + 1) / work.shares - first, steps);
   if (streams <= 0) return;
   R readers[kStreams];
-  for (int s = 0; s < streams; ++s) readers[s].Open(matrix.panel(first + s * steps));
+  // Spare streams repeat the last one, which costs no reading.
+  for (int s = 0; s < kStreams; ++s)
+    readers[s].Open(matrix.panel(first + std::min(s, streams - 1) * steps));
   Floats sums[kStreams][kRows * 2] = {};
-  Streaming ahead = {kPrefetchDistance, CanBypassCache()};
-  WithConstant<kStreams>(streams, [&]<int kCount>() {
-    MultiplyTile<R, kRows, kCount>(readers, static_cast<const Inputs<R>*>(work.inputs),
-                                   matrix.depth() / R::kGroup, ahead, sums[0]);
-  });
+  using Ahead = std::conditional_t<R::kQuantized && !R::kStored && (kStreams > 1), Unaided, Streaming>;
+  MultiplyTile<R, kRows, kStreams>(readers, static_cast<const Inputs<R>*>(work.inputs),
+                                   matrix.depth() / R::kGroup, Ahead(kStreams), sums[0]);
   for (int s = 0; s < streams; ++s) Finish(work.op, first + s * steps, 0, kRows, sums[s]);
 }
 
@@ -177,7 +175,7 @@ Work Plan(const Linear& op, int threads) {
   work.shares = std::min<int64_t>(threads, panels);
   WithConstant<kTileRows<R>>(op.rows, [&]<int kRows>() {
     work.multiply = MultiplyStreaming<R, kRows>;
-    work.num_tasks = work.shares * CeilDiv(CeilDiv(panels, work.shares), StreamsFor<R>(kRows));
+    work.num_tasks = work.shares * CeilDiv(CeilDiv(panels, work.shares), StreamsFor(kRows));
   });
   return work;
 }
@@ -245,12 +243,11 @@ void ReadOutput(const Matrix& matrix, int64_t output, float* out) {
       } else if constexpr (R::kQuantized) {
         Words scales = reader.template At<Words>(0);
         float scale = (is_right ? HighBf16(scales) : LowBf16(scales))[lane];
-        reader.Read([&](int i, Bytes left, Bytes right) {
-          for (int j = 0; j < 4; ++j) {
-            values[QuantInput(i, j)] =
-                int8_t((is_right ? right : left)[4 * lane + j] - R::kOffset) * scale;
-          }
-        });
+        for (int i = 0; i < R::kGroup; ++i) {
+          int8_t level = reader.Part(i / 4, is_right)[4 * lane + i % 4] - R::kOffset;
+          values[QuantInput(i / 4, i % 4)] = level * scale;
+        }
+        reader.data += R::kGroupBytes;
         Hadamard(values);
       } else {
         reader.Read(

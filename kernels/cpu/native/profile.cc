@@ -7,8 +7,7 @@
 
 #include "export.h"
 #include "parallel.h"
-#include "system.h"
-#include "tiles.h"
+#include "simd.h"
 
 namespace hloserve {
 namespace {
@@ -56,12 +55,10 @@ HLOSERVE_EXPORT int64_t hloserve_bytes_read() { return bytes_read; }
 HLOSERVE_EXPORT int64_t hloserve_read_bytes(const uint8_t* data, int64_t size, int64_t streams,
                                             int64_t threads) {
   int64_t run = size / threads / streams / kCacheLine * kCacheLine;
-  Streaming ahead = {.distance = 8192 / streams, .bypasses_cache = CanBypassCache()};
   ParallelFor(threads, threads, [&](int64_t thread) {
     Words seen = {};
     for (int64_t at = 0; at < run; at += kCacheLine) {
       for (int64_t s = thread * streams; s < (thread + 1) * streams; ++s) {
-        ahead.Fetch(data + s * run + at, kCacheLine);
         seen ^= Load<Words>(data + s * run + at);
       }
     }

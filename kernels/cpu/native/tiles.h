@@ -2,6 +2,7 @@
 #pragma once
 
 #include "inputs.h"
+#include "system.h"
 
 namespace hloserve {
 
@@ -16,15 +17,13 @@ constexpr int kTileRows = R::kStored && !std::is_same_v<R, typename R::Expanded>
 template <class R>
 constexpr int kExpandingRows = R::kQuantized || R::kStored ? kTileRows<R> : kRegisters / 4;
 
-// With few rows the loop waits for memory, which serves several distant streams faster than one.
-constexpr int kMaxStreams = 2;
-template <class R>
-constexpr int StreamsFor(int rows) {
-  return std::clamp(kRegisters / 4 / rows, 1, kMaxStreams);
-}
+// With few rows the loop waits for memory, which serves several distant streams faster than one, if
+// they take turns every line or two.
+constexpr int StreamsFor(int rows) { return std::clamp(kRegisters / 4 / rows, 1, 4); }
 
 // Prefetches for a tile that reads each weight once: every byte, at a distance from where it reads.
 struct Streaming {
+  explicit Streaming(int streams) : distance(4096 / streams), bypasses_cache(CanBypassCache()) {}
   intptr_t distance;
   bool bypasses_cache;  // so that weights read once do not evict Python and XLA
 
@@ -38,6 +37,14 @@ struct Streaming {
       bypasses_cache ? __builtin_prefetch(line, 0, 0) : __builtin_prefetch(line, 0, 2);
     }
   }
+};
+
+// Several streams that take little decoding are quickest when the processor fetches them by itself.
+struct Unaided {
+  explicit Unaided(int) {}
+  template <class R, int kRows>
+  HLOSERVE_INLINE void StartGroup() {}
+  HLOSERVE_INLINE void Fetch(const uint8_t*, int) const {}
 };
 
 // Prefetches for a tile whose weights are in cache: its share of those that will be used next,
@@ -65,40 +72,52 @@ struct Trickle {
   HLOSERVE_INLINE void Fetch(const uint8_t*, int) const {}
 };
 
-template <class R, int kRows>
-HLOSERVE_INLINE void AddGroup(R& reader, const QuantInputs* x, const auto& ahead, auto copy,
-                              Floats (&sums)[kRows][2]) {
+// A group is long, so the streams take turns within it, a part at a time.
+template <class R, int kRows, int kStreams>
+HLOSERVE_INLINE void AddGroups(R (&readers)[kStreams], const QuantInputs* x, const auto& ahead,
+                               auto copy, Floats (*sums)[kRows][2]) {
   using Dots = std::conditional_t<R::kSumsInShorts, Shorts, Ints>;
-  const uint8_t* start = reader.data;
-  Dots dots[kRows][2];
+  constexpr int kParts = R::kGroup / 4, kPartBytes = (R::kGroupBytes - kVectorBytes) / kParts;
+  Dots dots[kStreams][kRows][2];
 #pragma GCC unroll 16
-  for (int r = 0; r < kRows; ++r) dots[r][0] = dots[r][1] = (Dots)(Ints{} + x[r].start);
-  // A group is long, and prefetches in one burst would leave memory idle between bursts.
-  constexpr int kPartBytes = (R::kGroupBytes - kVectorBytes) / (R::kGroup / 4);
-  ahead.Fetch(start, kVectorBytes);
-  reader.Read([&](int i, Bytes left, Bytes right) __attribute__((always_inline)) {
-    if (i * kPartBytes % kCacheLine == 0)
-      ahead.Fetch(start + kVectorBytes + i * kPartBytes, kPartBytes);
-    copy(1 + 2 * i, left), copy(2 + 2 * i, right);
+  for (int j = 0; j < kStreams * kRows; ++j) {
+    int s = j / kRows, r = j % kRows;
+    dots[s][r][0] = dots[s][r][1] = (Dots)(Ints{} + x[r].start);
+    if (r == 0) ahead.Fetch(readers[s].data, kVectorBytes);
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kParts; ++i) {
+#pragma GCC unroll 8
+    for (int s = 0; s < kStreams; ++s) {
+      if (i * kPartBytes % kCacheLine == 0)
+        ahead.Fetch(readers[s].data + kVectorBytes + i * kPartBytes, kPartBytes);
+      Bytes left = readers[s].Part(i, 0), right = readers[s].Part(i, 1);
+      copy(1 + 2 * i, left), copy(2 + 2 * i, right);
+#pragma GCC unroll 32
+      for (int j = 0; j < 2 * kRows; ++j) {
+        Dots& dot = dots[s][j / 2][j % 2];
+        Ints quad = Ints{} + x[j / 2].quads[i];
+        if constexpr (R::kSumsInShorts) {
+          dot += Dot2(j % 2 ? right : left, quad);
+        } else {
+          dot = Dot4(dot, j % 2 ? right : left, quad);
+        }
+        Settle(dot);
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int s = 0; s < kStreams; ++s) {
+    Words scales = readers[s].template At<Words>(0);
+    copy(0, scales);
 #pragma GCC unroll 32
     for (int j = 0; j < 2 * kRows; ++j) {
-      Dots& dot = dots[j / 2][j % 2];
-      Ints quad = Ints{} + x[j / 2].quads[i];
-      if constexpr (R::kSumsInShorts) {
-        dot += Dot2(j % 2 ? right : left, quad);
-      } else {
-        dot = Dot4(dot, j % 2 ? right : left, quad);
-      }
-      Settle(dot);
+      Dots dot = dots[s][j / 2][j % 2];
+      Floats scale = (j % 2 ? HighBf16(scales) : LowBf16(scales)) * x[j / 2].scale;
+      Floats& sum = sums[s][j / 2][j % 2];
+      sum = Fma(ToFloats(R::kSumsInShorts ? AddPairs((Shorts)dot) : (Ints)dot), scale, sum);
     }
-  });
-  Words scales = Load<Words>(start);
-  copy(0, scales);
-#pragma GCC unroll 32
-  for (int j = 0; j < 2 * kRows; ++j) {
-    Ints dot = R::kSumsInShorts ? AddPairs((Shorts)dots[j / 2][j % 2]) : (Ints)dots[j / 2][j % 2];
-    Floats scale = (j % 2 ? HighBf16(scales) : LowBf16(scales)) * x[j / 2].scale;
-    sums[j / 2][j % 2] = Fma(__builtin_convertvector(dot, Floats), scale, sums[j / 2][j % 2]);
+    readers[s].data += R::kGroupBytes;
   }
 }
 
@@ -162,6 +181,17 @@ HLOSERVE_INLINE void AddGroup(R& reader, const FloatInputs* x, const auto& ahead
   });
 }
 
+// Other groups are short, so the streams take turns with whole ones.
+template <class R, int kRows, int kStreams>
+HLOSERVE_INLINE void AddGroups(R (&readers)[kStreams], const auto* x, const auto& ahead, auto copy,
+                               Floats (*sums)[kRows][2]) {
+#pragma GCC unroll 8
+  for (int s = 0; s < kStreams; ++s) {
+    if (s > 0) asm volatile("" : "+r"(x));  // or the first stream's inputs are spilled for this
+    AddGroup<R, kRows>(readers[s], x, ahead, copy, sums[s]);
+  }
+}
+
 // Adds the next groups of each stream's panel to totals[stream][row][2]. With kExpands, it also
 // writes the weights that it decodes, as `R::Expanded` reads them.
 template <class R, int kRows, int kStreams, bool kExpands = false, class Ahead>
@@ -183,11 +213,7 @@ __attribute__((noinline)) void MultiplyTile(R* starts, const Inputs<R>* x, int64
     auto copy = [&](int index, auto vector) __attribute__((always_inline)) {
       if (kExpands) Store(vector, expanded + g * R::Expanded::kGroupBytes + index * kVectorBytes);
     };
-#pragma GCC unroll 4
-    for (int s = 0; s < kStreams; ++s) {
-      if (s > 0) asm volatile("" : "+r"(x));  // or the first stream's inputs are spilled for this
-      AddGroup<R, kRows>(readers[s], x, ahead, copy, sums[s]);
-    }
+    AddGroups<R, kRows>(readers, x, ahead, copy, sums);
   }
 #pragma GCC unroll 4
   for (int s = 0; s < kStreams; ++s) starts[s] = readers[s];
