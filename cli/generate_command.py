@@ -1,8 +1,6 @@
 """`hloserve generate`."""
 
-import logging
 import sys
-from pathlib import Path
 
 from absl import flags
 
@@ -12,8 +10,6 @@ from hloserve.cli.terminal import show_reply
 from hloserve.common.errors import HloserveError
 from hloserve.runtime.requests.sampling_params import SamplingParams
 from hloserve.serving.limits import MAX_BODY_BYTES
-
-logger = logging.getLogger(__name__)
 
 
 def run(values: flags.FlagValues) -> int:
@@ -33,7 +29,9 @@ def run(values: flags.FlagValues) -> int:
         with load_llm(values, chat_template=values.chat_template) as llm:
             show_reply(llm.stream(framing(llm, values.raw, values.system)(text), params))
         return 0
-    return _run_batch(values)
+    from hloserve.cli.batch.command import run_batch
+
+    return run_batch(values)
 
 
 def _piped_prompt() -> str:
@@ -50,30 +48,3 @@ def _piped_prompt() -> str:
     if not text:
         raise HloserveError("generate needs --prompt=TEXT, a piped prompt, or --input=FILE.jsonl")
     return text
-
-
-def _run_batch(values: flags.FlagValues) -> int:
-    from hloserve.cli.batch.identity import job_hash
-    from hloserve.cli.batch.job import BatchJob
-    from hloserve.cli.batch.lines import open_input, read_lines
-    from hloserve.cli.batch.output import Output
-
-    path = Path(values.output).expanduser() if values.output else None
-    with open_input(values.input) as file:
-        if path and path.is_file() and path.samefile(file.name):
-            raise HloserveError(f"--output and --input are both {path}; choose another output")
-        with Output(path, job_hash(values)) as output:
-            output.open()
-            lines = read_lines(file) if values.overwrite else output.unfinished(read_lines(file))
-            if output.num_kept:
-                logger.info("Keeping the %d results in %s", output.num_kept, path)
-            with load_llm(values, chat_template=values.chat_template) as llm:
-                output.begin()
-                job = BatchJob(
-                    llm,
-                    values.model,
-                    SAMPLING.given(values),
-                    framing(llm, values.raw, values.system),
-                    output,
-                )
-                return 1 if job.run(lines) else 0

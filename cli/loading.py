@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -13,10 +14,11 @@ from hloserve.serving.prompt.prompts import Chat, Prompt
 logger = logging.getLogger(__name__)
 
 
-def load_llm(values: flags.FlagValues, **more: Any) -> LLM:
+def load_llm(values: flags.FlagValues, bundle: Path | None = None, **more: Any) -> LLM:
+    """`bundle` is the model's, if the caller has found it already."""
     return LLM(
-        values.model,
-        revision=values.revision,
+        bundle or values.model,
+        revision=None if bundle else values.revision,
         **SESSION.given(values) | ENGINE.given(values) | more,
     )
 

@@ -1,29 +1,25 @@
 """How to drive a program: what its parameters say, joined with the user's choices."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.block_layout import block_layout
 from hloserve.hlo_tools.contract import DEFAULT_BLOCK_SIZE, CacheKind, Result, Role
 from hloserve.hlo_tools.options import SessionOptions
-from hloserve.hlo_tools.pool_sizes import Demand, Sizes, choose_sizes
+from hloserve.hlo_tools.pool_sizes import Demand, choose_sizes
 from hloserve.hlo_tools.program import Program
 from hloserve.hlo_tools.scan import ROLE_LENGTHS, Scan, scan
-from hloserve.hlo_tools.signature import DTYPES, Parameter, Signature, TensorType
+from hloserve.hlo_tools.signature import DTYPES, Signature, TensorType
+from hloserve.hlo_tools.step_sizes import MAX_STEP_SIZES, context_length, default_sizes, step_size
+from hloserve.hlo_tools.weight_sizes import no_room
 
-CPU_STEP, ACCELERATOR_STEP = {"T": 512, "R": 64}, {"T": 2048, "R": 256}
 MIN_LOGITS = 64  # scoring a prompt advances this many tokens a step, at least
-MAX_STEP_SIZES = {"T": 1 << 16, "R": 1 << 12}
-_ONLY_FOR_DECODERS: tuple[str, ...] = (
-    "max_tokens",
-    "num_blocks",
-    "slice_byte_size",
-    "role",
-    "kv_cache_batch_size",
+_ONLY_FOR_DECODERS = (
+    *("max_tokens", "num_blocks", "slice_byte_size", "role", "kv_cache_batch_size"),
+    *("kv_cache_memory_bytes", "tensor_parallel_size", "lora_modules"),
 )
-_ONLY_FOR_DECODERS += ("kv_cache_memory_bytes", "tensor_parallel_size", "lora_modules")
-_QUANTIZED_BYTES = {"int8": 8.25 / 8, "int4": 5.25 / 8}  # int4 keeps its tables in 8 bits
 
 
 @dataclass(frozen=True)
@@ -98,16 +94,16 @@ class SessionConfig:
         if found.logits_output is None:
             return cls._for_encoder(program, found, options)
 
-        block_size, slices, fixed = _block_layout(found, options)
-        defaults = CPU_STEP if options.platform in (None, "cpu") else ACCELERATOR_STEP
+        block_size, slices, fixed = block_layout(found, options)
+        defaults = default_sizes(options)
         asked_seqs = options.max_num_seqs or options.full_batch_size
         if options.role == "prefill":
             asked_seqs = asked_seqs or options.kv_cache_batch_size
-        tokens = _size(
+        tokens = step_size(
             "max_num_batched_tokens", "T", options.max_num_batched_tokens, found.sizes, defaults
         )
-        seqs = _size("max_num_seqs", "R", asked_seqs, found.sizes, defaults)
-        length = _context(program, options, found.sizes.get("P"), block_size)
+        seqs = step_size("max_num_seqs", "R", asked_seqs, found.sizes, defaults)
+        length = context_length(program, options, found.sizes.get("P"), block_size)
         layers = list(zip(found.cache_kinds, slices, strict=True))
         kinds = (kind for kind in CacheKind if kind in found.cache_kinds)
         block_bytes = {kind: sum(size for k, size in layers if k is kind) for kind in kinds}
@@ -116,7 +112,7 @@ class SessionConfig:
         )
         least_bytes = demand.bytes_of(demand.for_sequences(1, 1))
         if not fixed and kv_budget_bytes is not None and kv_budget_bytes < least_bytes:
-            raise _no_room(found.weights, options, least_bytes - kv_budget_bytes)
+            raise no_room(found.weights, options, least_bytes - kv_budget_bytes)
         sizes = choose_sizes(demand, options, fixed, kv_budget_bytes)
         pool_tokens = demand.longest_sequence(sizes)
         length = options.max_model_len or min(length, pool_tokens)
@@ -151,17 +147,17 @@ class SessionConfig:
                     f"{name} is for a model that generates, but this one gives a text's "
                     f"{found.result}; leave it out"
                 )
-        defaults = CPU_STEP if options.platform in (None, "cpu") else ACCELERATOR_STEP
-        length, asked = _context(program, options, None, 1), options.max_num_batched_tokens
+        defaults = default_sizes(options)
+        length, asked = context_length(program, options, None, 1), options.max_num_batched_tokens
         longest = {"T": max(defaults["T"], min(length, MAX_STEP_SIZES["T"]))}
-        tokens = _size("max_num_batched_tokens", "T", asked, found.sizes, longest)
+        tokens = step_size("max_num_batched_tokens", "T", asked, found.sizes, longest)
         if (options.max_model_len or 0) > tokens:
             raise HloserveError(
                 f"max_model_len is {length:,}, but a text must fit one step, of {tokens:,} tokens; "
                 "lower it, or raise max_num_batched_tokens"
             )
         asked = options.max_num_seqs or options.full_batch_size
-        seqs = _size("max_num_seqs", "R", asked, found.sizes, defaults)
+        seqs = step_size("max_num_seqs", "R", asked, found.sizes, defaults)
         return cls(
             role_indices={role: found.roles[role].index for role in Role if role in found.roles},
             kv_cache_indices=(),
@@ -204,102 +200,3 @@ class SessionConfig:
             first = count if rest else count * slice_bytes // DTYPES[dtype].itemsize
             types[index] = TensorType(dtype, (first, *rest))
         return types
-
-
-def weight_bytes(weights: Sequence[Parameter], quantization: str | None) -> int:
-    if quantization is None:
-        return sum(p.type.size_bytes for p in weights)
-    return int(sum(math.prod(p.type.shape) for p in weights) * _QUANTIZED_BYTES[quantization])
-
-
-def _no_room(
-    weights: Sequence[Parameter], options: SessionOptions, missing_bytes: int
-) -> HloserveError:
-    """The error for weights that leave no memory for even one block."""
-    size = weight_bytes(weights, options.quantization)
-    if options.platform in (None, "cpu"):
-        sizes = {name: weight_bytes(weights, name) for name in _QUANTIZED_BYTES}
-        ways = [
-            f"--quantization={name} ({describe_bytes(n)})"
-            for name, n in sizes.items()
-            if n < size
-            and all(p.type.dtype != "ui8" for p in weights)  # which are quantised already
-        ]
-    else:
-        ways = ["more devices with --tensor_parallel_size", "--platform=cpu with --quantization"]
-    return HloserveError(
-        f"the weights take {describe_bytes(size)}, and running them needs "
-        f"{describe_bytes(missing_bytes)} more memory than is free; free some, or use "
-        f"{' or '.join([*ways, 'a smaller model'])}"
-    )
-
-
-def describe_bytes(size_bytes: int) -> str:
-    return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"
-
-
-def _block_layout(found: Scan, options: SessionOptions) -> tuple[int, tuple[int, ...], Sizes]:
-    """The block size, each layer's bytes a block, and the numbers of blocks that are fixed."""
-    block_sizes, slices = set(), []
-    fixed: Sizes = {}
-    for p, kind in zip(found.kv_caches, found.cache_kinds, strict=True):
-        first, *rest = p.type.dims
-        item = DTYPES[p.type.dtype].itemsize
-        if kind is CacheKind.STATE:
-            size = TensorType(p.type.dtype, tuple(rest)).size_bytes
-        elif rest:
-            size = TensorType(p.type.dtype, tuple(rest)).size_bytes
-            for name, actual in (("block_size", rest[0]), ("slice_byte_size", size)):
-                if getattr(options, name) not in (None, actual):
-                    raise HloserveError(
-                        f"{name} is {getattr(options, name)}, but the KV buffer {p} has {actual}; "
-                        f"leave --{name} out, or export the model again"
-                    )
-            block_sizes.add(rest[0])
-        elif options.block_size is None or options.slice_byte_size is None:
-            raise HloserveError(
-                f"the KV buffer {p} is flat, so its shape gives no block layout; give "
-                "--block_size (tokens a block) and --slice_byte_size (bytes a block of one layer)"
-            )
-        else:
-            size = options.slice_byte_size
-            if size % item or (first or 0) * item % size:
-                raise HloserveError(
-                    f"slice_byte_size is {size:,}; it must be a whole number of elements, and "
-                    f"divide the KV buffer {p}"
-                )
-            first = first and first * item // size
-        slices.append(size)
-        if first is not None and fixed.setdefault(kind, first) != first:
-            raise HloserveError(
-                "the KV buffers hold different numbers of blocks; give all the same"
-            )
-    if len(block_sizes) > 1:
-        raise HloserveError(
-            "the paged and windowed buffers differ in block_size; give all the same"
-        )
-    block_size = block_sizes.pop() if block_sizes else options.block_size
-    return block_size or DEFAULT_BLOCK_SIZE, tuple(slices), fixed
-
-
-def _size(
-    flag: str, size: str, asked: int | None, fixed: Mapping[str, int], defaults: Mapping[str, int]
-) -> int:
-    most = fixed.get(size, MAX_STEP_SIZES[size])
-    if asked and asked > most:
-        raise HloserveError(
-            f"{flag} is {asked:,}, but this program takes at most {most:,}; lower it"
-        )
-    return asked or fixed.get(size, defaults[size])
-
-
-def _context(program: Program, options: SessionOptions, pages: int | None, block_size: int) -> int:
-    limits = [n for n in (program.signature.max_model_len, pages and pages * block_size) if n]
-    if not limits and not options.max_model_len:
-        raise HloserveError(f"{program.path} states no longest context; give --max_model_len")
-    if limits and (options.max_model_len or 0) > min(limits):
-        raise HloserveError(
-            f"max_model_len is {options.max_model_len:,}, but the model's longest context is "
-            f"{min(limits):,}; lower it"
-        )
-    return options.max_model_len or min(program.signature.default_model_len or min(limits), *limits)

@@ -6,6 +6,8 @@ layer(
     order = [
         "server",
         "llm",
+        "startup",
+        "generation",
         "retrieval",
         "tokenizer_view",
         "job_builder",

@@ -11,15 +11,13 @@ from hloserve.common.text_files import read_text
 from hloserve.hlo_tools.contract import ENCODING_FILE, PROGRAM_FILES
 from hloserve.hlo_tools.manifest import Manifest, file_checksum
 from hloserve.models.checkpoints.layout import TEXT_FILES
-from hloserve.models.resolve import resolve_bundle
 
 # With the sampling flags, these decide a result. The others only make room for it, or speed it up.
 _DECIDING_FLAGS = ("max_tokens", "quantization", "raw", "system")
 
 
-def job_hash(values: flags.FlagValues) -> str:
+def job_hash(bundle: Path, values: flags.FlagValues) -> str:
     """Of the model's contents and those flags, so it is the same under any path or host."""
-    bundle = resolve_bundle(values.model, values.block_size, values.revision)
     paths = (
         path
         for pattern in (*PROGRAM_FILES, *TEXT_FILES, ENCODING_FILE)

@@ -1,26 +1,22 @@
 """The engine of an encoder: whole texts in from any thread, a row for each out from its own."""
 
-import atexit
-import logging
-import threading
 from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hloserve.common.errors import HloserveError, too_long
-from hloserve.hlo_tools.session_config import CPU_STEP
+from hloserve.hlo_tools.step_sizes import CPU_STEP
+from hloserve.runtime.engine.runner import Runner
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.requests.outputs import EngineStats
 
 if TYPE_CHECKING:
     from hloserve.runtime.execution.encoder_session import EncoderSession
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -35,12 +31,12 @@ class _Call:
             self.future.set_exception(error) if error else self.future.set_result(self.results)
 
 
-class Encoder:
+class Encoder(Runner):
     """Calls take turns, a text at a time, so that a query never waits for a whole corpus."""
 
     def __init__(self, session: "EncoderSession") -> None:
-        self._session, self.config = session, session.config
-        self.failure: BaseException | None = None  # what killed the loop
+        super().__init__(session.config)
+        self._session = session
         # On the CPU, a larger step is no faster, and others would wait for it.
         is_free = session.options.platform == "cpu" and not session.options.max_num_batched_tokens
         most = self.config.max_num_batched_tokens
@@ -48,11 +44,8 @@ class Encoder:
         self._step_rows = min(self.config.max_num_seqs, self.config.max_num_logits)
         self._calls: deque[_Call] = deque()  # those with texts that no step has taken
         self._running: list[tuple[_Call, int]] = []
-        self._changed, self._stopped = threading.Condition(), False
         self._counts: Counter[str] = Counter()
-        self._thread = threading.Thread(target=self._run, name="hloserve-engine", daemon=True)
-        self._thread.start()
-        atexit.register(self.close)  # the interpreter must not exit in the middle of a step
+        self._start()
 
     def submit(self, texts: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Future[np.ndarray]:
         """Takes each text's token ids, and type ids if any. Cancelling the result ends the work."""
@@ -63,51 +56,34 @@ class Encoder:
             if length > self.config.max_model_len:
                 raise too_long(f"a text has {length:,} tokens", self.config.max_model_len)
         call = _Call(rows, np.empty((len(rows), self.config.embedding_size), np.float32))
-        with self._changed:
-            if self._stopped:
-                raise RuntimeError("the engine has stopped") from self.failure
+        with self._lock:
+            self._check_running()
             self._calls.append(call) if rows else call.end()
-            self._changed.notify()
+            self._wake()
         return call.future
 
     def stats(self) -> EngineStats:
-        with self._changed:
+        with self._lock:
             waiting = sum(len(call.rows) - call.num_taken for call in self._calls)
             return EngineStats(len(self._running), waiting, 0, 0, 0, 0, **self._counts)
 
-    def close(self) -> None:
-        """Fails what is unfinished, and waits for the step under way."""
-        with self._changed:
-            self._stopped = True
-            self._changed.notify()
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-        atexit.unregister(self.close)
+    def _loop(self) -> None:
+        while self._plan():
+            if self._running:
+                self._step()
 
-    def __enter__(self) -> Self:
-        return self
+    def _wake(self) -> None:
+        self._lock.notify()
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _run(self) -> None:
-        try:
-            while self._plan():
-                if self._running:
-                    self._step()
-        except BaseException as failure:
-            logger.exception("The engine has died")
-            self.failure = failure
-        with self._changed:
-            self._stopped = True
+    def _abandon(self) -> None:
         for call in (*self._calls, *(call for call, _ in self._running)):
             call.end(RuntimeError("the engine has stopped"))
 
     def _plan(self) -> bool:
         """Chooses the next step's texts, or returns false once the engine is closed."""
-        with self._changed:
+        with self._lock:
             self._running, tokens = [], 0
-            self._changed.wait_for(lambda: self._calls or self._stopped)
+            self._lock.wait_for(lambda: self._calls or self._stopped)
             while self._calls and len(self._running) < self._step_rows:
                 call = self._calls[0]
                 if call.future.cancelled():

@@ -1,14 +1,12 @@
 """The engine: requests in from any thread, outputs out from its own."""
 
-import atexit
-import logging
 import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from hloserve.common.errors import HloserveError
 from hloserve.runtime.decoding.bad_words import BadWords
@@ -17,6 +15,7 @@ from hloserve.runtime.engine.core import EngineCore
 from hloserve.runtime.engine.drafting import make_drafting
 from hloserve.runtime.engine.options import EngineOptions
 from hloserve.runtime.engine.overlap import OverlappedCore
+from hloserve.runtime.engine.runner import Runner
 from hloserve.runtime.requests.outputs import EngineStats, Output, join_outputs
 from hloserve.runtime.requests.request import Request, check_request
 from hloserve.runtime.sampling.device_sampler import DeviceSampler, default_sampler
@@ -26,7 +25,6 @@ from hloserve.runtime.scheduling.prefix_cache import root_hash
 if TYPE_CHECKING:
     from hloserve.runtime.execution.session import Session
 
-logger = logging.getLogger(__name__)
 OnOutput = Callable[[Output], None]
 
 
@@ -35,7 +33,7 @@ class RequestHandle:
     abort: Callable[[], None]  # safe from any thread, and after the request has ended
 
 
-class Engine:
+class Engine(Runner):
     """Batches requests over a session, which it uses alone until `close` but does not own."""
 
     def __init__(
@@ -44,16 +42,14 @@ class Engine:
         options: EngineOptions | None = None,
         sampler: Sampler | None = None,
     ) -> None:
-        self.config, self.options = session.config, options or EngineOptions()
+        super().__init__(session.config)
+        self.options = options or EngineOptions()
         self.options.check_role(self.config.role)
-        self.failure: BaseException | None = None  # what killed the loop
         adapters = enumerate(session.options.lora_modules, start=1)
         self._adapters = {None: (0, b"")} | {a.name: (index, a.digest) for index, a in adapters}
         self._kv_cache = session.kv_cache
         self._pool_tokens = self.config.pool_tokens
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._lock = threading.Lock()  # no group enters the inbox once `_stopped` is set
-        self._stopped = False
         self._num_submitted = 0  # choices
         sampler = sampler or default_sampler(session)
         self._drafting = make_drafting(session, self.options, isinstance(sampler, DeviceSampler))
@@ -62,9 +58,7 @@ class Engine:
             session.compile_feeding()
             core = OverlappedCore
         self._core = core(session, self.options, sampler, self._drafting, self._inbox.put)
-        self._thread = threading.Thread(target=self._run, name="hloserve-engine", daemon=True)
-        self._thread.start()
-        atexit.register(self.close)  # the interpreter must not exit in the middle of a step
+        self._start()
 
     def check(self, request: Request) -> None:
         """Raises `HloserveError` if `submit` would."""
@@ -95,8 +89,7 @@ class Engine:
                 self._core.add(group)
 
         with self._lock:
-            if self._stopped:
-                raise RuntimeError("the engine has stopped") from self.failure
+            self._check_running()
             self._num_submitted += sum(len(group.choices) for group in groups)
             self._inbox.put(add)
         aborts = (partial(self._core.end, group, "abort") for group in groups)
@@ -143,21 +136,6 @@ class Engine:
             **dict(core.counts),
         )
 
-    def close(self) -> None:
-        """Aborts what is unfinished, and waits for the step and the copies under way."""
-        with self._lock:
-            self._stopped = True
-        self._inbox.put(lambda: None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-        atexit.unregister(self.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _make_group(
         self, request: Request, on_output: OnOutput, bad_words: BadWords, caller: object
     ) -> ChoiceGroup:
@@ -181,18 +159,17 @@ class Engine:
             adapter,
         )
 
-    def _run(self) -> None:
-        error = None
-        try:
-            while not self._stopped:
-                self._read_inbox()
-                if not self._stopped and not self._core.step():
-                    self._inbox.get()()
-        except BaseException as failure:
-            logger.exception("The engine has died")
-            self.failure, error = failure, RuntimeError(f"the engine died: {failure!r}")
-        with self._lock:
-            self._stopped = True
+    def _loop(self) -> None:
+        while not self._stopped:
+            self._read_inbox()
+            if not self._stopped and not self._core.step():
+                self._inbox.get()()
+
+    def _wake(self) -> None:
+        self._inbox.put(lambda: None)
+
+    def _abandon(self) -> None:
+        error = RuntimeError(f"the engine died: {self.failure!r}") if self.failure else None
         try:
             self._read_inbox()
         finally:

@@ -18,8 +18,9 @@ from hloserve.hlo_tools.formats import DRAFT_FROM_BITS
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.scan import scan
-from hloserve.hlo_tools.session_config import SessionConfig, describe_bytes, weight_bytes
+from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.hlo_tools.signature import DTYPES, Parameter, Signature
+from hloserve.hlo_tools.weight_sizes import describe_bytes, weight_bytes
 from hloserve.kernels.cpu.library import KernelTime, best_library
 from hloserve.kernels.cpu.memory import allocation_program
 from hloserve.runtime.execution import pjrt, sizing

@@ -8,7 +8,9 @@ from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.passes.pipeline import run_pipeline
 from hloserve.hlo_tools.program import Program
 from hloserve.hlo_tools.scan import scan
-from hloserve.hlo_tools.session_config import CPU_STEP, SessionConfig, StepShape, weight_bytes
+from hloserve.hlo_tools.session_config import SessionConfig, StepShape
+from hloserve.hlo_tools.step_sizes import CPU_STEP
+from hloserve.hlo_tools.weight_sizes import weight_bytes
 from hloserve.kernels.pipeline import build_pipeline
 from hloserve.runtime.execution import pjrt
 

@@ -15,8 +15,7 @@ from starlette.types import ASGIApp
 from hloserve.common.errors import HloserveError
 
 if TYPE_CHECKING:  # it imports JAX, and the socket is bound first
-    from hloserve.runtime.engine.encoder import Encoder
-    from hloserve.runtime.engine.engine import Engine
+    from hloserve.runtime.engine.runner import Runner
 
 _KEEP_ALIVE_S = 120  # longer than clients and routers keep an idle connection, so they close first
 _FAREWELL_S = 2  # for aborted requests to send their last bytes
@@ -25,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, drain_s: int, engine: "Engine | Encoder") -> None:
+    def __init__(self, config: uvicorn.Config, drain_s: int, engine: "Runner") -> None:
         super().__init__(config)
         self._drain_s = drain_s
         self._engine = engine
@@ -56,7 +55,7 @@ class Listener:
         self.is_loopback = ipaddress.ip_address(bound).is_loopback
         self.url = f"http://[{bound}]:{port}" if ":" in bound else f"http://{bound}:{port}"
 
-    def serve(self, app: ASGIApp, drain_s: int, engine: "Engine | Encoder") -> None:
+    def serve(self, app: ASGIApp, drain_s: int, engine: "Runner") -> None:
         """Serves until `engine` dies, or SIGTERM or SIGINT. Then open requests get `drain_s`."""
         config = uvicorn.Config(
             app,

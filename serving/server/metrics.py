@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from hloserve.runtime.engine.encoder import Encoder
-from hloserve.runtime.engine.engine import Engine
 from hloserve.runtime.requests.outputs import Output
 from hloserve.serving.reply.stream import Observer
 

@@ -12,11 +12,13 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from hloserve import LLM, Chat, HloserveError, SamplingParams
-from hloserve.cli import generate_command
+from hloserve.cli.batch import command
 from hloserve.cli.batch.columns import read_request
 from hloserve.cli.batch.lines import Line
 from hloserve.cli.batch.output import Output
 from hloserve.common.locks import locked
+from hloserve.models import resolve
+from tests.damage import flip_bit
 
 LINES = [{"prompt": f"Line {number}"} for number in range(1, 7)]
 
@@ -68,7 +70,7 @@ def job(run, llm, tiny_bundle, tmp_path, monkeypatch):
         return contextlib.nullcontext(llm)
 
     job = Job(run, tiny_bundle, tmp_path)
-    monkeypatch.setattr(generate_command, "load_llm", load)
+    monkeypatch.setattr(command, "load_llm", load)
     return job
 
 
@@ -140,6 +142,26 @@ def test_other_file_is_replaced_only_with_overwrite(job, text):
     job.assert_refused("line 1 is no result")
     assert job("--overwrite") == 0
     assert job.kept() == dict.fromkeys(range(1, 7), False)
+
+
+@pytest.mark.slow
+def test_job_looks_for_its_model_once_more_only_if_the_bundle_is_damaged(
+    run, tiny_checkpoint, tmp_path, monkeypatch
+):
+    job = Job(run, shutil.copytree(tiny_checkpoint, tmp_path / "model"), tmp_path)
+    searches, search = [], resolve._cached_bundle
+    monkeypatch.setattr(resolve, "_cached_bundle", lambda *a: searches.append(a) or search(*a))
+    load, loads = command.load_llm, []
+
+    def damaged_at_first(values, bundle, **more):
+        if not loads:
+            flip_bit(bundle / "program.mlirbc")
+        loads.append(len(searches))
+        return load(values, bundle, **more)
+
+    monkeypatch.setattr(command, "load_llm", damaged_at_first)
+    assert job("--num_blocks=64", "--max_tokens=4") == 0
+    assert loads == [1, 2] and len(searches) == 2 and len(job.results()) == 6
 
 
 def test_two_jobs_cannot_share_an_output(job):

@@ -49,7 +49,7 @@ def test_shared_words_are_still_checked(word):
 def test_cancelled_call_is_prepared_no_further(llm, monkeypatch, step, prompts, params):
     llm.jobs.build(Chat([USER]), SamplingParams())  # so that the template is compiled
     calls, cancelled, ended = [], threading.Event(), threading.Event()
-    real, build = getattr(llm.tokenizer, step), llm._build
+    real, build = getattr(llm.tokenizer, step), llm.generation().build
 
     def held(*arguments, **options):
         calls.append(step)
@@ -68,7 +68,7 @@ def test_cancelled_call_is_prepared_no_further(llm, monkeypatch, step, prompts, 
         await asyncio.wait([task])
 
     monkeypatch.setattr(llm.tokenizer, step, held)
-    monkeypatch.setattr(llm, "_build", watched)
+    monkeypatch.setattr(llm.generation(), "build", watched)
     asyncio.run(cancel())
     cancelled.set()
     assert ended.wait(60)
