@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from hloserve.runtime.engine.runner import Runner
 from hloserve.runtime.requests.outputs import Output
 from hloserve.serving.reply.stream import Observer
 
@@ -36,7 +37,7 @@ _LABEL = "model_name"
 
 
 class Metrics:
-    def __init__(self, engine: Engine | Encoder, model: str) -> None:
+    def __init__(self, engine: Runner, model: str) -> None:
         self._engine = engine
         self._model = model
         self._registry = registry = CollectorRegistry()
