@@ -54,6 +54,35 @@ class Sequence {
   const int32_t* blocks_;
 };
 
+// Fetches the tiles of keys and values that are read later, as fast as the present ones are read.
+// Four take turns, since memory serves several streams faster than one.
+class Upcoming {
+ public:
+  explicit Upcoming(int64_t head_dim) : tile_bytes_(2 * kKeyTile * head_dim) {}
+
+  // They are listed as a block holds them: two tiles of keys, and then their values.
+  void Add(const Sequence& sequence, int64_t position) {
+    const uint16_t** pair = tiles_ + count_ / 2 * kStreams;
+    pair[1] = sequence.keys(position), pair[3] = sequence.values(position);
+    if (count_++ % 2 == 0) pair[0] = pair[1], pair[2] = pair[3], ++length_;
+  }
+
+  // Call it for each step of a loop that reads `kHalves` numbers a step.
+  template <int kHalves>
+  HLOSERVE_INLINE void Step(int64_t step) {
+    if (step % (kStreams * kCacheLine / 2 / kHalves) != 0 || done_ == length_) return;
+#pragma GCC unroll 4
+    for (int s = 0; s < kStreams; ++s) Prefetch(tiles_[s * length_ + done_], offset_);
+    if ((offset_ += kCacheLine) >= tile_bytes_) offset_ = 0, ++done_;
+  }
+
+ private:
+  static constexpr int kStreams = 4;
+  const uint16_t* tiles_[2 * kSpan / kKeyTile];
+  int64_t tile_bytes_, count_ = 0;
+  int64_t length_ = 0, done_ = 0, offset_ = 0;  // of each stream, in tiles and then bytes
+};
+
 void PrepareHead(const Attention& op, const Heads& from, int64_t token, int64_t head, float* out) {
   RmsNorm(from.data + token * from.stride + head * op.head_dim, from.norm, op.epsilon, op.head_dim,
           out);
@@ -70,8 +99,12 @@ void WriteKv(const Attention& op, const Sequence& sequence) {
   float* key = scratch.Get<float>(op.head_dim);
   for (int64_t i = 0; i < sequence.tokens; ++i) {
     int64_t token = sequence.first_token + i, position = sequence.first_position + i;
-    PrepareHead(op, op.k, token, sequence.head, key);
     const float* value = op.v.data + token * op.v.stride + sequence.head * op.head_dim;
+    for (int64_t at = 0; at < 4 * op.head_dim && i + 2 < sequence.tokens; at += kCacheLine) {
+      Prefetch(op.k.data + (token + 2) * op.k.stride + sequence.head * op.head_dim, at);
+      Prefetch(value + 2 * op.v.stride, at);
+    }
+    PrepareHead(op, op.k, token, sequence.head, key);
     uint16_t *keys = sequence.keys(position), *values = sequence.values(position);
     for (int64_t d = 0; d < op.head_dim; d += kLanes) {
       int64_t left = std::min<int64_t>(op.head_dim - d, kLanes);
@@ -103,25 +136,20 @@ HLOSERVE_INLINE void AddProducts(auto q, auto k, Floats (&sums)[kCount][kWide]) 
 
 constexpr int kScoreStride = kSpan + 4 * kLanes;
 
-// Scores for the positions from `begin` to `end`, rounded up; the excess is garbage. Meanwhile the
-// same positions' values may be fetched.
+// Scores for the positions from `begin` to `end`, rounded up; the excess is garbage.
 template <int kCount, bool kFetches>
 void Score(const Sequence& sequence, const float* q, int64_t head_dim, int64_t begin, int64_t end,
-           float* scores) {
+           float* scores, Upcoming& upcoming) {
   constexpr int kWide = kVectors<kCount>;
   int64_t last = (end - 1) / kLanes * kLanes;
   for (int64_t at = begin; at < end; at += kWide * kLanes, scores += kWide * kLanes) {
-    const uint16_t *keys[kWide], *values[kWide];
+    const uint16_t* keys[kWide];
     Floats sums[kCount][kWide] = {};
 #pragma GCC unroll 4
-    for (int v = 0; v < kWide; ++v) {
-      keys[v] = sequence.keys(std::min(at + v * kLanes, last));
-      values[v] = sequence.values(std::min(at + v * kLanes, last) / kKeyTile * kKeyTile);
-    }
+    for (int v = 0; v < kWide; ++v) keys[v] = sequence.keys(std::min(at + v * kLanes, last));
     for (int64_t d = 0; d < head_dim; ++d) {
+      if (kFetches) upcoming.Step<kWide * kLanes>(d);
       auto key = [&](int v) __attribute__((always_inline)) {
-        if (kFetches && v * kLanes % kKeyTile == 0)
-          __builtin_prefetch(values[v] + d * kKeyTile, 0, 2);
         return Widen(Load<Halves>(keys[v] + d * kKeyTile));
       };
       AddProducts([&](int r) { return q[r * head_dim + d]; }, key, sums);
@@ -202,10 +230,9 @@ void Exponentiate(float* scores, int64_t count, int32_t first, int32_t last, flo
   partial.peak = largest, partial.total = Sum(total);
 }
 
-// Adds `count` consecutive values, weighted, to some of each query's features. Meanwhile as many
-// bytes at `next` may be fetched.
+// Adds `count` consecutive values, weighted, to some of each query's features.
 template <int kCount, bool kFetches, bool kWhole>
-void Mix(const uint16_t* values, const uint16_t* next, int64_t count, int64_t head_dim,
+void Mix(const uint16_t* values, Upcoming& upcoming, int64_t count, int64_t head_dim,
          int64_t stride, int64_t left, const float* weights, float* mixed, bool is_first) {
   constexpr int kWide = kVectors<kCount>;
   Floats sums[kCount][kWide];
@@ -214,10 +241,9 @@ void Mix(const uint16_t* values, const uint16_t* next, int64_t count, int64_t he
     sums[i / kWide][i % kWide] =
         is_first ? Floats{} : Load(mixed + i / kWide * stride + i % kWide * kLanes);
   }
-  for (int64_t p = 0; p < count; ++p, values += head_dim, next += kWide * kLanes) {
+  for (int64_t p = 0; p < count; ++p, values += head_dim) {
+    if (kFetches) upcoming.Step<kWide * kLanes>(p);
     auto value = [&](int v) __attribute__((always_inline)) {
-      if (kFetches && v * kLanes % (kCacheLine / 2) == 0)
-        __builtin_prefetch(next + v * kLanes, 0, 2);
       return Widen(LoadUpTo<Halves>(values + v * kLanes, kWhole ? kLanes : left - v * kLanes));
     };
     AddProducts([&](int r) { return weights[r * kScoreStride + p]; }, value, sums);
@@ -234,6 +260,7 @@ class Queries {
   Queries(const Attention& op, int64_t request, int64_t head, int64_t first, int count)
       : sequence(op, request, head), count(count), op_(op), first_(first) {}
 
+  bool is_first() const { return first_ == 0; }  // of its KV head
   int64_t first_span() const { return FirstSeen(0) / kSpan; }
   int64_t num_spans() const { return LastSeen(count - 1) / kSpan + 1 - first_span(); }
   int64_t partials_size() const { return count * Partial::Size(op_.value_dim); }
@@ -248,8 +275,8 @@ class Queries {
     for (int64_t span = from; span < to; ++span) {
       WithConstant<kRows>(count, [&]<int kCount>() {
         // Later tiles find the head in cache.
-        first_ == 0 ? AttendSpan<kCount, true>(span, q, scores, place(span))
-                    : AttendSpan<kCount, false>(span, q, scores, place(span));
+        is_first() ? AttendSpan<kCount, true>(span, q, scores, place(span))
+                   : AttendSpan<kCount, false>(span, q, scores, place(span));
       });
       use(span, place(span));
     }
@@ -265,7 +292,7 @@ class Queries {
   void Write(float* sums) const {
     Floats nans = {};
     for (int r = 0; r < count; ++r) {
-      float* out = op_.out + (Token(r) * op_.heads + Head(r)) * op_.value_dim;
+      float* out = Result(r);
       float total = At(sums, r).total;
       if (op_.sinks) total += Exp(Splat(op_.sinks[Head(r)] - At(sums, r).peak))[0];
       for (int64_t d = 0; d < op_.value_dim; d += kLanes) {
@@ -283,6 +310,7 @@ class Queries {
   void AttendToAll() const {
     thread_local Scratch scratch;
     float *sums = scratch.Get<float>(2 * partials_size()), *partials = sums + partials_size();
+    if (next) next->PrefetchRows();
     Attend(
         first_span(), first_span() + num_spans(), [&](int64_t) { return partials; },
         [&](int64_t span, float*) { Add(span, partials, sums); });
@@ -291,6 +319,8 @@ class Queries {
 
   const Sequence sequence;
   const int count;
+  // Those that the same thread is likely to take next, of this KV head and of another.
+  const Queries *next = nullptr, *next_head = nullptr;
 
  private:
   uint32_t Group() const { return op_.heads / op_.kv_heads; }
@@ -300,18 +330,42 @@ class Queries {
   int64_t FirstSeen(int r) const {
     return op_.window > 0 ? std::max<int64_t>(LastSeen(r) + 1 - op_.window, 0) : 0;
   }
+  float* Result(int r) const { return op_.out + (Token(r) * op_.heads + Head(r)) * op_.value_dim; }
   Partial At(float* partials, int r) const {
     return Partial(partials + r * Partial::Size(op_.value_dim));
+  }
+
+  int64_t FirstTile() const { return FirstSeen(0) / kKeyTile * kKeyTile; }
+
+  // Adds `tiles` from `position` on, where the next head's positions follow this one's.
+  void ListUpcoming(int64_t position, int64_t tiles, Upcoming& upcoming) const {
+    int64_t end = RoundUp(LastSeen(count - 1) + 1, kKeyTile);
+    for (; tiles > 0 && position < end; --tiles, position += kKeyTile)
+      upcoming.Add(sequence, position);
+    if (tiles > 0 && next_head)
+      next_head->ListUpcoming(next_head->FirstTile() + position - end, tiles, upcoming);
+  }
+
+  // A prompt's queries and results lie far apart, so each is a miss that arithmetic can hide.
+  void PrefetchRows() const {
+    for (int r = 0; r < count; ++r) {
+      for (int64_t at = 0; at < 4 * op_.head_dim; at += kCacheLine) {
+        Prefetch(op_.q.data + Token(r) * op_.q.stride + Head(r) * op_.head_dim, at);
+        Prefetch(Result(r), at);
+      }
+    }
   }
 
   template <int kCount, bool kFetches>
   void AttendSpan(int64_t span, const float* q, float* scores, float* partials) const {
     constexpr int kChunk = kVectors<kCount> * kLanes;
     int64_t head_dim = op_.head_dim, last = LastSeen(kCount - 1);
-    int64_t begin = std::max(span * kSpan, FirstSeen(0) / kKeyTile * kKeyTile);
+    int64_t begin = std::max(span * kSpan, FirstTile());
     int64_t end = std::min((span + 1) * kSpan, last + 1);
-    auto score = op_.is_latent ? ScoreLatent<kCount> : Score<kCount, kFetches>;
-    score(sequence, q, head_dim, begin, end, scores);
+    Upcoming upcoming(head_dim);
+    if (kFetches) ListUpcoming(begin + kSpan, CeilDiv(end - begin, kKeyTile), upcoming);
+    op_.is_latent ? ScoreLatent<kCount>(sequence, q, head_dim, begin, end, scores)
+                  : Score<kCount, kFetches>(sequence, q, head_dim, begin, end, scores, upcoming);
     for (int r = 0; r < kCount; ++r) {
       Exponentiate(scores + r * kScoreStride, end - begin, FirstSeen(r) - begin,
                    LastSeen(r) - begin, op_.scale, op_.soft_cap, At(partials, r));
@@ -320,10 +374,9 @@ class Queries {
       length =
           std::min<int64_t>(op_.block_size - uint32_t(at) % uint32_t(op_.block_size), end - at);
       const uint16_t* values = sequence.values(at);
-      const uint16_t* next = sequence.keys(std::min(at + kSpan, last / kKeyTile * kKeyTile));
       for (int64_t d = 0, left = op_.value_dim; left > 0; d += kChunk, left -= kChunk) {
         auto mix = left >= kChunk ? Mix<kCount, kFetches, true> : Mix<kCount, false, false>;
-        mix(values + d, next + d * length, length, head_dim, Partial::Size(op_.value_dim), left,
+        mix(values + d, upcoming, length, head_dim, Partial::Size(op_.value_dim), left,
             scores + at - begin, At(partials, 0).mixed + d, at == begin);
       }
     }
@@ -387,6 +440,11 @@ std::vector<Queries> MakeTiles(const Attention& op, int rows) {
       int64_t first = queries * (i % count) / count, end = queries * (i % count + 1) / count;
       tiles.emplace_back(op, request, i / count, first, end - first);
     }
+  }
+  for (int64_t i = std::ssize(tiles) - 1; i > 0; --i) {
+    bool shares_head = !tiles[i].is_first();
+    tiles[i - 1].next = shares_head ? &tiles[i] : nullptr;
+    tiles[i - 1].next_head = shares_head ? tiles[i].next_head : &tiles[i];
   }
   return tiles;
 }

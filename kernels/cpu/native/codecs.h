@@ -68,23 +68,24 @@ struct LosslessReader : Reader<kFloatGroup, 3> {
   static constexpr int kEscapesAt = kVectorBytes + sizeof(int64_t);
   Bytes table;
   const Escape* escape;
-  uint32_t group;
+  uintptr_t escape_at;  // the address of its group
 
   HLOSERVE_INLINE void Open(const uint8_t* panel) {
     table = Load<Bytes>(panel);
     data = panel + Load<int64_t>(panel + kVectorBytes);
     escape = reinterpret_cast<const Escape*>(panel + kEscapesAt);
-    group = 0;
+    escape_at = reinterpret_cast<uintptr_t>(data) + BytesOf(escape->group);
   }
 
   HLOSERVE_INLINE void Read(auto&& use) {
     Bytes first = Lookup(table, LowNibbles(At<Bytes>(2)));
     Bytes second = Lookup(table, HighNibbles(At<Bytes>(2)));
-    for (; __builtin_expect(escape->group == group, 0); ++escape) {
+    for (; __builtin_expect(reinterpret_cast<uintptr_t>(data) == escape_at, 0); ++escape) {
       Bytes lanes = Iota<Bytes, kVectorBytes>(), value = Bytes{} + escape->high_byte;
       uint8_t lane = escape->lane + escape->half * kVectorBytes;
       first = lanes == lane ? value : first;
       second = lanes + kVectorBytes == lane ? value : second;
+      escape_at += BytesOf(escape[1].group - escape->group);
     }
     auto split = [&](int i, Words pairs)
                      __attribute__((always_inline)) { use(i, LowBf16(pairs), HighBf16(pairs)); };
@@ -93,7 +94,6 @@ struct LosslessReader : Reader<kFloatGroup, 3> {
     split(2, ZipLow(At<Bytes>(1), second));
     split(3, ZipHigh(At<Bytes>(1), second));
     data += kGroupBytes;
-    ++group;
   }
 };
 

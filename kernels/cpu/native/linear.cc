@@ -9,7 +9,7 @@
 namespace hloserve {
 namespace {
 
-constexpr int kBlockInputs = 1024;       // of a panel, that are expanded at once
+constexpr int kBlockInputs = 1024;  // of a panel, that are expanded at once
 // Past this many bytes of activations, a task takes several panels through each block of them.
 constexpr int kCachedInputBytes = 4 << 20, kMaxPanels = 8;
 
@@ -91,7 +91,8 @@ void MultiplyStreaming(const Work& work, int64_t task) {
   for (int s = 0; s < kStreams; ++s)
     readers[s].Open(matrix.panel(first + std::min(s, streams - 1) * steps));
   Floats sums[kStreams][kRows * 2] = {};
-  using Ahead = std::conditional_t<R::kQuantized && !R::kStored && (kStreams > 1), Unaided, Streaming>;
+  using Ahead =
+      std::conditional_t<R::kQuantized && !R::kStored && (kStreams > 1), Unaided, Streaming>;
   MultiplyTile<R, kRows, kStreams>(readers, static_cast<const Inputs<R>*>(work.inputs),
                                    matrix.depth() / R::kGroup, Ahead(kStreams), sums[0]);
   for (int s = 0; s < streams; ++s) Finish(work.op, first + s * steps, 0, kRows, sums[s]);

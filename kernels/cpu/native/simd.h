@@ -67,6 +67,12 @@ HLOSERVE_INLINE void StoreUpTo(T value, Element* to, int64_t count) {
   if (count > 0) std::memcpy(to, &value, count * sizeof(Element));
 }
 
+// Into the second-level cache. The address may lie outside any object.
+HLOSERVE_INLINE void Prefetch(const void* start, int64_t bytes_on) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + bytes_on),
+                     0, 2);
+}
+
 HLOSERVE_INLINE Floats Splat(float value) { return value - Floats{}; }
 HLOSERVE_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
 HLOSERVE_INLINE Floats Min(Floats a, Floats b) { return a < b ? a : b; }

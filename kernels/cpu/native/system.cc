@@ -24,14 +24,6 @@ void ZeroLazily(uint8_t* data, size_t size) {
   madvise(data + head, body, MADV_HUGEPAGE);
 }
 
-bool CanBypassCache() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
-
 // A bit for each of library.py's BUILDS that can run here. Ask the baseline, which runs anywhere.
 HLOSERVE_EXPORT int64_t hloserve_supported_builds() {
 #if defined(__x86_64__)

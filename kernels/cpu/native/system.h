@@ -9,7 +9,4 @@ namespace hloserve {
 // Zeroes memory without touching it, and asks for huge pages when it is first written.
 void ZeroLazily(uint8_t* data, size_t size);
 
-// Whether non-temporal prefetches keep up with memory. They do on AMD, where this was measured.
-bool CanBypassCache();
-
 }  // namespace hloserve

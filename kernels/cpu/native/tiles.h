@@ -2,7 +2,6 @@
 #pragma once
 
 #include "inputs.h"
-#include "system.h"
 
 namespace hloserve {
 
@@ -23,19 +22,15 @@ constexpr int StreamsFor(int rows) { return std::clamp(kRegisters / 4 / rows, 1,
 
 // Prefetches for a tile that reads each weight once: every byte, at a distance from where it reads.
 struct Streaming {
-  explicit Streaming(int streams) : distance(4096 / streams), bypasses_cache(CanBypassCache()) {}
   intptr_t distance;
-  bool bypasses_cache;  // so that weights read once do not evict Python and XLA
+  explicit Streaming(int streams) : distance(4096 / streams) {}
 
   template <class R, int kRows>
   HLOSERVE_INLINE void StartGroup() {}
 
   HLOSERVE_INLINE void Fetch(const uint8_t* data, int bytes) const {
 #pragma GCC unroll 8
-    for (int at = 0; at < bytes; at += kCacheLine) {
-      auto* line = reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + distance + at);
-      bypasses_cache ? __builtin_prefetch(line, 0, 0) : __builtin_prefetch(line, 0, 2);
-    }
+    for (int at = 0; at < bytes; at += kCacheLine) Prefetch(data, distance + at);
   }
 };
 
