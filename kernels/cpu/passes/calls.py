@@ -69,17 +69,17 @@ def emit(
     return Call(op.operation, kernel, settings)
 
 
-def as_call(op: Operation | None, kernel: Op | None = None) -> Call | None:
+def as_call(op: Operation | None, *kernels: Op) -> Call | None:
     if op is None or op.name != "stablehlo.custom_call":
         return None
     target = mlir.attribute(op, "call_target_name")
-    if not target.startswith(_PREFIX) or (kernel and target != _PREFIX + kernel):
+    if not target.startswith(_PREFIX) or (kernels and target.removeprefix(_PREFIX) not in kernels):
         return None
     return Call(
         op, Op.named(target.removeprefix(_PREFIX)), json.loads(mlir.attribute(op, "backend_config"))
     )
 
 
-def calls(module: mlir.Module, kernel: Op | None = None) -> Iterator[Call]:
+def calls(module: mlir.Module, *kernels: Op) -> Iterator[Call]:
     """The calls in order. A pass may remove the one that it was handed, and those before it."""
-    return filter(None, (as_call(op, kernel) for op in mlir.body(module)))
+    return filter(None, (as_call(op, *kernels) for op in mlir.body(module)))

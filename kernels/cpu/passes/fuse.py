@@ -1,7 +1,5 @@
 """Passes that merge neighbouring kernel calls. None changes a bit of any result."""
 
-from itertools import chain
-
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.mlir import Value
 from hloserve.hlo_tools.ops import Op
@@ -45,7 +43,7 @@ def fuse_rotary(module: mlir.Module) -> Outcome:
 def fuse_qkv(module: mlir.Module) -> Outcome:
     """The three projections become one matmul, whose result attention reads in place."""
     outcome = Outcome()
-    for call in chain(calls(module, Op.PAGED_ATTENTION), calls(module, Op.SELF_ATTENTION)):
+    for call in calls(module, Op.PAGED_ATTENTION, Op.SELF_ATTENTION):
         if sources := _sibling_linears([_before_reshapes(value) for value in call.operands[:3]]):
             (rows, q), (_, k), (_, v) = (mlir.type_of(s.op.result).shape for s in sources)
             if rows != mlir.type_of(call.op.results[0]).shape[0]:

@@ -1,6 +1,7 @@
 """That a pass changes no bit proves little unless it also fires."""
 
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
@@ -45,3 +46,22 @@ def test_every_kernel_is_told_how_many_rows_are_real(tiny_bundle, quantization):
         calls = [op for op in mlir.body(module) if op.name == "stablehlo.custom_call"]
         sources = (mlir.producer(op.operands[1]) for op in calls)
         assert Counter(op and op.name for op in sources) == {None: 9, "stablehlo.reshape": 6}
+
+
+def test_no_pass_reads_an_op_that_it_has_erased(tiny_bundle, monkeypatch):
+    """That would read freed memory, which seldom shows. So each list loses the op here."""
+    lists, spoilt, body, replace = [], [], mlir.body, mlir.replace
+
+    def list_ops(module):
+        lists.append(body(module))
+        return lists[-1]
+
+    def spoil_and_replace(op, values):
+        for ops in lists:
+            with suppress(RuntimeError):  # the list of a pass that has ended
+                ops[:] = [each if each is spoilt or each != op else spoilt for each in ops]
+        replace(op, values)
+
+    monkeypatch.setattr(mlir, "body", list_ops)
+    monkeypatch.setattr(mlir, "replace", spoil_and_replace)
+    assert rewritten(tiny_bundle).outcomes["fuse_qkv"].changes.total() == 2
