@@ -15,14 +15,12 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[N
     """
     access, mode = (os.O_RDONLY, fcntl.LOCK_SH) if shared else (os.O_RDWR, fcntl.LOCK_EX)
     while True:
-        descriptor = os.open(path, access | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(descriptor, mode if wait else mode | fcntl.LOCK_NB)
-            if _is_named(descriptor, path):
+        # A file closes itself even when the interpreter is ending, and `os` is gone.
+        with os.fdopen(os.open(path, access | os.O_CREAT, 0o666), "rb", buffering=0) as file:
+            fcntl.flock(file, mode if wait else mode | fcntl.LOCK_NB)
+            if _is_named(file.fileno(), path):
                 yield
                 return
-        finally:
-            os.close(descriptor)
 
 
 def _is_named(descriptor: int, path: Path) -> bool:

@@ -87,8 +87,10 @@ def _terms(settings: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> di
         scale = _setting(settings, "lora_alpha", "alpha_pattern", module)
         scale /= math.sqrt(rank) if settings.get("use_rslora") else rank
         term = Term(pair["A"], np.ascontiguousarray(pair["B"].T * scale))
-        if not all(np.isfinite(side).all() for side in term):
-            raise HloserveError(f"{module} holds a NaN or an infinity; use an earlier checkpoint")
+        if not all((abs(side) <= np.finfo(np.float16).max).all() for side in term):
+            raise HloserveError(
+                f"{module} holds a NaN or an infinity, in float16; use an earlier checkpoint"
+            )
         terms[f"{_PREFIX.sub('', module)}.weight"] = term
     if not terms:
         raise HloserveError(f"{TENSORS_FILE} is empty; save the adapter again")

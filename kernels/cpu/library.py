@@ -57,7 +57,7 @@ class Library:
         self.version = xxhash.xxh3_64_hexdigest(Path(spec.origin).read_bytes())
         self._native = ctypes.CDLL(spec.origin)
         self.lanes = self.call("lanes")
-        for kernel in (*({*Op} - {Op.RECURRENT}), "allocate", "uninitialized"):
+        for kernel in (*({*Op} - {Op.RECURRENT, Op.LOW_RANK}), "allocate", "uninitialized"):
             handler = jax.ffi.pycapsule(self._native[f"hloserve_{kernel}"])
             jax.ffi.register_ffi_target(self.target(kernel), handler, platform="cpu")
 

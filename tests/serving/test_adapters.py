@@ -24,6 +24,7 @@ FIRST = {
     "alpha_pattern": {"1.mlp.*": 18},
 }
 FIRST_TERMS = {"0.self_attn.q_proj": (3, 2), "0.mlp.up_proj": (3, 2), "1.mlp.down_proj": (9, 2)}
+FIRST_TERMS |= {"1.mlp.gate_proj": (3, 6), "1.mlp.up_proj": (3, 6), "1.self_attn.k_proj": (3, 2)}
 SECOND = {"r": 4, "lora_alpha": 2, "use_rslora": True}
 SECOND_TERMS = {"0.self_attn.q_proj": (4, 1), "0.self_attn.v_proj": (4, 1)}
 
@@ -32,10 +33,14 @@ def write_adapter(folder, checkpoint, settings, terms):
     """Returns the checkpoint's weights with the adapter merged into them."""
     weights, random = load_file(checkpoint / "model.safetensors"), np.random.default_rng(0)
     tensors = {}
+
+    def draw(shape):  # few enough bits that float16 holds them, even with the scale
+        return random.integers(-40, 40, shape).astype("f") / 128
+
     for module, (rank, scale) in terms.items():
         name = f"model.layers.{module}"
         outputs, inputs = weights[f"{name}.weight"].shape
-        a, b = (random.normal(0, 0.2, s).astype("f") for s in ((rank, inputs), (outputs, rank)))
+        a, b = (draw(shape) for shape in ((rank, inputs), (outputs, rank)))
         tensors |= {f"base_model.model.{name}.lora_{k}.weight": v for k, v in (("A", a), ("B", b))}
         weights[f"{name}.weight"] = weights[f"{name}.weight"].astype("f") + scale * b @ a
     folder.mkdir()

@@ -18,7 +18,7 @@ void ForRows(const Call& call, int64_t work_per_row, const auto& body) {
   ParallelFor(ThreadsFor(call.threads, call.rows * work_per_row), call.rows, body);
 }
 
-// (x, optional residual)
+// (x, adapter ids if it has terms, optional residual)
 void linear(const Call& call) {
   auto x = call.Rows(call.operand(0));
   auto out = call.Rows(call.result(0));
@@ -35,8 +35,14 @@ void linear(const Call& call) {
       .bias = call.weights.vector(call.integer("bias"), matrix.outputs),
       .activation = Activation(call.integer("activation")),
       .ungated = Activation(call.integer("ungated")),
-      .residual = call.num_operands() > 1 ? call.Rows(call.operand(1), out.width()).data : nullptr,
   };
+  int64_t terms = call.integer("terms"), last = terms < 0 ? 1 : 2;
+  if (call.num_operands() > last) op.residual = call.Rows(call.operand(last), out.width()).data;
+  if (terms >= 0) {
+    ComputeTerms({call.weights, terms, call.integer("num_parts"), call.integer("num_ids"),
+                  call.Rows(call.operand<int32_t>(1), 1).data},
+                 op, call.threads);
+  }
   Run({&op, 1}, call.threads);
 }
 
@@ -57,32 +63,6 @@ void head_linear(const Call& call) {
                    .out_stride = out.width()});
   }
   Run(ops, call.threads);
-}
-
-// (y, x, adapter ids, rank ends, optional residual). A row of the base model is copied.
-void low_rank(const Call& call) {
-  auto out = call.Rows(call.result(0));
-  auto y = call.Rows(call.operand(0), out.width()), x = call.Rows(call.operand(1));
-  auto ids = call.Rows(call.operand<int32_t>(2), 1);
-  auto ends = call.operand<int32_t>(3).span();
-  auto* residual = call.num_operands() > 4 ? call.Rows(call.operand(4), y.width()).data : nullptr;
-  int64_t inputs = x.width(), outputs = y.width();
-  const float* down = call.weights.vector(call.integer("down"), ends.back() * inputs);
-  const float* up = call.weights.vector(call.integer("up"), ends.back() * outputs);
-  Require(down && up && ends[0] >= 0 && std::ranges::is_sorted(ends),
-          "an adapter's ranks are wrong");
-  for (int32_t id : ids.span().first(call.rows))
-    Require(id >= 0 && id < std::ssize(ends), "adapter_ids has an id out of range");
-  ForRows(call, 16 * (inputs + outputs), [&](int64_t row) {
-    int64_t id = ids.data[row], first = ends[std::max<int64_t>(id - 1, 0)];
-    std::copy_n(y.row(row), outputs, out.row(row));
-    AddLowRank(x.row(row), inputs, down + first * inputs, up + first * outputs, ends[id] - first,
-               outputs, out.row(row));
-    for (int64_t at = row * outputs, left = outputs; residual && left > 0;
-         at += kLanes, left -= kLanes) {
-      StoreUpTo(LoadUpTo(out.data + at, left) + LoadUpTo(residual + at, left), out.data + at, left);
-    }
-  });
 }
 
 // (ids). An id out of range gives NaN, which fails only its own request. With `clamp`, it means
@@ -425,7 +405,6 @@ ffi::Error Nothing(ffi::RemainingArgs, ffi::RemainingRets) { return ffi::Error::
                                 ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs())
 HLOSERVE_HANDLER(linear);
 HLOSERVE_HANDLER(head_linear);
-HLOSERVE_HANDLER(low_rank);
 HLOSERVE_HANDLER(embedding);
 HLOSERVE_HANDLER(rms_norm);
 HLOSERVE_HANDLER(layer_norm);

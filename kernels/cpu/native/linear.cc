@@ -65,6 +65,8 @@ void Finish(const Linear& op, int64_t panel, int64_t first_row, int rows, const 
       left += LoadUpTo(op.bias + at, count);
       if (count > kLanes) right += LoadUpTo(op.bias + at + kLanes, count - kLanes);
     }
+    if (const float* term = op.terms ? op.terms[first_row + r] : nullptr)
+      left += Load(term + panel * kPanel), right += Load(term + panel * kPanel + kLanes);
     if (op.ungated != Activation::kNone)
       left = Gate(op.ungated, left, Splat(1)), right = Gate(op.ungated, right, Splat(1));
     if (op.activation == Activation::kNone) {
@@ -102,6 +104,7 @@ void MultiplyStreaming(const Work& work, int64_t task) {
 void PrefetchResults(const Linear& op, int64_t panel, int64_t first_row, int rows) {
   int64_t width = op.activation == Activation::kNone ? kPanel : kLanes;
   for (int64_t row = first_row; row < first_row + rows; ++row) {
+    if (op.terms && op.terms[row]) __builtin_prefetch(op.terms[row] + panel * kPanel);
     for (int64_t at = panel * width; at < std::min((panel + 1) * width, op.width); at += 16) {
       __builtin_prefetch(op.out + row * op.out_stride + at, 1);
       if (op.residual) __builtin_prefetch(op.residual + row * op.out_stride + at);

@@ -6,8 +6,9 @@
 
 namespace hloserve {
 
-// out = residual + activation(rms_norm(x) @ matrix.T + bias), where each extra is optional. With
-// an activation, a panel holds kLanes gates and then their kLanes values, and so does the bias.
+// out = residual + activation(rms_norm(x) @ matrix.T + bias + term), where each extra is optional.
+// With an activation, a panel holds kLanes gates and then their kLanes values, and so do bias and
+// term.
 struct Linear {
   const Matrix& matrix;
   const float* x;
@@ -20,6 +21,7 @@ struct Linear {
   Activation activation = Activation::kNone;
   Activation ungated = Activation::kNone;  // of each output by itself, in place of that
   const float* residual = nullptr;
+  const float* const* terms = nullptr;  // for each row, in whole panels, or null
   int64_t x_stride = matrix.inputs, out_stride = width;
 };
 // All in the same loops, so that threads wait for each other only twice.

@@ -18,7 +18,8 @@ from hloserve.hlo_tools.signature import TensorType
 _PREFIX = "hloserve."
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped_silu": 3, "gelu": 4}  # rowwise.h
 DEFAULTS: Mapping[Op, Mapping[str, Any]] = {
-    Op.LINEAR: {"bias": None, "norm": None, "epsilon": 0.0, "activation": None, "ungated": None},
+    Op.LINEAR: {"bias": None, "norm": None, "epsilon": 0.0, "activation": None, "ungated": None}
+    | {"terms": None},
     Op.LAYER_NORM: {"bias": None},
     Op.SELF_ATTENTION: {"q_offset": 0, "k_offset": 0, "v_offset": 0},
     Op.EMBEDDING: {"clamp": False},
@@ -39,6 +40,11 @@ class Call:
     @property
     def operands(self) -> list[Value]:
         return list(self.op.operands)[1:]
+
+    @property
+    def has_residual(self) -> bool:
+        """It comes last, after the op's own operands and the adapters' ids."""
+        return len(self.operands) > len(self.kernel.activations) + bool(self.settings.get("terms"))
 
     def update(self, operands: Sequence[Value] | None = None, **settings: Any) -> "Call":
         """Puts a changed call in this one's place."""

@@ -102,9 +102,9 @@ def fold_residuals(module: mlir.Module) -> Outcome:
         if op.name != "stablehlo.add":
             continue
         for product, residual in (list(op.operands)[::-1], list(op.operands)):
-            makers = (_only_feeds(product, kind) for kind in (Op.LINEAR, Op.RMS_NORM, Op.LOW_RANK))
+            makers = (_only_feeds(product, kind) for kind in (Op.LINEAR, Op.RMS_NORM))
             call = next(filter(None, makers), None)
-            if call and len(call.operands) == len(call.kernel.activations):
+            if call and not call.has_residual:
                 call.op.move_before(op)
                 mlir.replace(op, call.update([*call.operands, residual]).op.results)
                 outcome.changes["residual additions inside the kernel before"] += 1
@@ -143,5 +143,9 @@ def _merge(sources: list[Call], before: Call, type: TensorType, activation: str 
         parts = [part for source in sources for part in source.settings[name]["parts"]]
         return matrix(parts, gated=activation is not None)
 
-    settings = {"matrix": joined("matrix"), "bias": joined("bias"), "activation": activation}
-    return emit(before.op, Op.LINEAR, sources[0].operands, [type], settings).op.result
+    settings: dict[str, object] = {name: joined(name) for name in ("matrix", "bias")}
+    settings["activation"] = activation
+    if any(source.settings["terms"] for source in sources):
+        settings["terms"] = [term for s in sources for term in s.settings["terms"] or [None]]
+    operands = max((source.operands for source in sources), key=len)
+    return emit(before.op, Op.LINEAR, operands, [type], settings).op.result

@@ -9,7 +9,7 @@ from hloserve.hlo_tools.entry import marked_calls, private_pools
 from hloserve.hlo_tools.mlir import Operation, Value
 from hloserve.hlo_tools.ops import Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Outcome
-from hloserve.kernels.cpu.passes.calls import emit
+from hloserve.kernels.cpu.passes.calls import as_call, emit
 from hloserve.kernels.cpu.passes.recipes import Part, Tracer, matrix, plus, reshaped, zeros
 
 STATE_COLUMNS = 32  # as in native/state.cc
@@ -29,6 +29,10 @@ def lower_to_kernels(module: mlir.Module) -> Outcome:
         if reason := _obstacle(op, mark, parts, private):
             outcome.left[f"{mark.op}: {reason}"] += 1
             continue
+        if mark.op is Op.LOW_RANK:
+            _join_linear(op, *filter(None, parts))
+            outcome.changes["adapters inside their matmul"] += 1
+            continue
         operands = [value for value, form in forms if form.kind != "weight"]
         types = [mlir.type_of(result) for result in op.results]
         settings = _settings(op, mark, list(filter(None, parts)))
@@ -38,11 +42,22 @@ def lower_to_kernels(module: mlir.Module) -> Outcome:
     return outcome
 
 
+def _join_linear(op: Operation, down: Part, up: Part) -> None:
+    """A linear's `terms` has one item for each part of its matrix, or None for a part with none."""
+    y, x, ids, ends, *_ = op.operands
+    linear = as_call(mlir.producer(y))
+    assert linear is not None
+    term = {"ends": mlir.integers(mlir.producer(ends)).tolist(), "down": down, "up": up}
+    mlir.replace(op, linear.update([x, ids], terms=[term]).op.results)
+
+
 def _obstacle(
     op: Operation, mark: Mark, parts: list[Part | None], private: set[Value]
 ) -> str | None:
     if not all(parts):
         return "its weight is computed in the step; pass it as a parameter"
+    if mark.op is Op.LOW_RANK and not as_call(mlir.producer(op.operands[0]), Op.LINEAR):
+        return "its linear has no kernel"
     if mark.op.pool is None:
         return None
     shape = mlir.type_of(op.operands[mark.op.pool]).shape
@@ -67,9 +82,6 @@ def _settings(op: Operation, mark: Mark, parts: list[Part]) -> dict[str, Any]:
             return settings | {"key_heads": mlir.type_of(op.operands[0]).shape[1]}
         case Op.SELF_ATTENTION:
             return settings | {"kv_heads": mlir.type_of(op.operands[1]).shape[1]}
-        case Op.LOW_RANK:
-            down, up = (matrix([reshaped(part, [math.prod(part["shape"])])]) for part in parts)
-            return {"down": down, "up": up}
         case Op.RMS_NORM:
             offset = settings.pop("offset", 0) if parts else 1
             (weight,) = parts or [zeros(mlir.type_of(op.result).shape[-1])]

@@ -27,8 +27,6 @@ from hloserve.kernels.cpu.passes.recipes import Matrix, Tracer
 PACKED_WEIGHTS = "hloserve.packed_weights"
 # The settings that hold recipes. A stack has one entry for each expert or head, in a row.
 _VECTORS = (
-    "down",
-    "up",
     "norm",
     "q_norm",
     "k_norm",
@@ -81,7 +79,7 @@ def _sources(value: Value) -> Iterator[Call]:
     pending, seen = [value], {value}
     while pending:
         op = mlir.producer(pending.pop())
-        if (call := as_call(op)) and call.kernel is not Op.LOW_RANK:
+        if call := as_call(op):
             yield call
         elif op is not None:
             pending += (new := set(mlir.inputs(op)) - seen)
@@ -196,14 +194,29 @@ def _bind(call: Call, layout: _Layout) -> dict[str, Any]:
     for name, value in call.settings.items():
         if name in ("activation", "ungated"):
             value = ACTIVATIONS[value]
-        elif name in (*_VECTORS, *_MATRICES) and value is None:
+        elif name in (*_VECTORS, *_MATRICES, "terms") and value is None:
             value = -1
+        elif name == "terms":
+            num_ids = len(next(filter(None, value))["ends"])
+            attributes |= {"num_parts": len(value), "num_ids": num_ids}
+            value = layout.add([recipes.matrix([part]) for part in _term_vectors(call, num_ids)])
         elif name in (*_VECTORS, *_MATRICES):
             value = layout.add(list(_unstacked(value)) if name in _STACKS else [value])
         attributes[name] = value
     if call.kernel is Op.LINEAR:
         attributes["label"] += " {}x{}".format(*recipes.shape_of(call.settings["matrix"], 1))
     return attributes
+
+
+def _term_vectors(call: Call, num_ids: int) -> Iterator[recipes.Part]:
+    """As native/low_rank.h reads them."""
+    absent: dict[str, Any] = {"ends": [0] * num_ids} | dict.fromkeys(
+        ("down", "up"), recipes.zeros(0)
+    )
+    for part, given in zip(call.settings["matrix"]["parts"], call.settings["terms"], strict=True):
+        term = given or absent
+        yield recipes.literal([part["shape"][0], *term["ends"]])
+        yield from (recipes.halved(term[side]) for side in ("down", "up"))
 
 
 def _flops_per_token(call: Call) -> int:

@@ -96,6 +96,15 @@ def plus(part: Part, offset: float) -> Part:
     return _then(part, ["add", offset], dtype="f32") if offset else part
 
 
+def literal(values: Sequence[int]) -> Part:
+    return _then(zeros(len(values)), ["add", [*values]])
+
+
+def halved(part: Part) -> Part:
+    """A vector that holds two of the values in each of its elements, as f16."""
+    return _then(part, ["halve", None], dtype="f32", shape=[-(-math.prod(part["shape"]) // 2)])
+
+
 def one_of(part: Part, index: int) -> Part:
     return _then(part, ["index", index], shape=part["shape"][1:])
 
@@ -165,6 +174,8 @@ def _make_part(part: Part, fetch: Fetch) -> np.ndarray:
                 array = array[tuple(slice(*bounds) for bounds in how)]
             case "add":
                 array = array.astype(np.float32) + how
+            case "halve":
+                array = np.pad(array.ravel(), (0, array.size % 2)).astype("f2").view("f4")
             case "index":
                 array = array[how]
     return array

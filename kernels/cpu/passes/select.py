@@ -28,6 +28,8 @@ def _tail(module: mlir.Module, select: Operation) -> list[Operation]:
     found = [select]
     for op in reversed(mlir.body(module)):
         call = as_call(op)
+        if call and call.settings.get("terms"):
+            continue  # its adapter ids are integers, which `select_rows` does not take
         if call.kernel in _BY_ROW if call else op.name == "stablehlo.add":
             users = mlir.users(op.results[0])
             if users and all(user in found for user in users):
