@@ -49,16 +49,25 @@ void Attend(const SelfAttention& op, const Tile& tile, int64_t head) {
   int64_t size = op.head_dim, count = std::min<int64_t>(kQueries, tile.length - tile.first_query);
   Floats *q = scratch.Get<Floats>(2 * (2 * size + kSpan)), *mixed = q + 2 * size;
   Floats* scores = mixed + 2 * size;
-  std::fill(q, scores, Floats{});
   int64_t token = tile.first_token + tile.first_query;
+  // Rows lie far apart, so ask for all of them before waiting for any.
+  for (int64_t i = 0; i < count; ++i) {
+    for (int64_t at = 0; at < 4 * size; at += kCacheLine) {
+      __builtin_prefetch(op.q.data + (token + i) * op.q.stride + head * size + at / 4);
+      Prefetch(op.out + ((token + i) * op.heads + head) * size, at);
+    }
+  }
+  std::fill(q, scores, Floats{});
   for (int64_t i = 0; i < count; ++i) {
     const float* from = op.q.data + (token + i) * op.q.stride + head * size;
+#pragma GCC unroll 8
     for (int64_t d = 0; d < size; ++d) reinterpret_cast<float*>(q)[d * kQueries + i] = from[d];
   }
   for (int64_t d = 0; d < 2 * size; ++d) q[d] *= op.scale;
 
   int32_t before = op.window > 0 ? std::min(op.window - 1, tile.length) : tile.length;
   int32_t after = op.is_causal ? 0 : before;
+  bool is_masked = op.is_causal || before < tile.length;
   int64_t kv = head / (op.heads / op.kv_heads) * size;
   int64_t end = std::min(tile.first_query + count + after, tile.length);
   Floats peak[2] = {Splat(-FLT_MAX), Splat(-FLT_MAX)}, total[2] = {};
@@ -69,10 +78,9 @@ void Attend(const SelfAttention& op, const Tile& tile, int64_t head) {
     for (int half = 0; half < 2; ++half) {
       Ints ahead = int32_t(at - tile.first_query - half * kLanes) - Iota<Ints>();
       Floats highest = peak[half], sum = {};
-      for (int64_t i = half; i < 2 * keys; i += 2, ahead += 1) {
+      for (int64_t i = half; is_masked && i < 2 * keys; i += 2, ahead += 1)
         scores[i] = ((ahead > after) | (ahead < -before)) ? Splat(-INFINITY) : scores[i];
-        highest = Max(highest, scores[i]);
-      }
+      for (int64_t i = half; i < 2 * keys; i += 2) highest = Max(highest, scores[i]);
       for (int64_t i = half; i < 2 * keys; i += 2) sum += scores[i] = Exp(scores[i] - highest);
       Floats decay = Exp(peak[half] - highest);
       for (int64_t d = half; d < 2 * size; d += 2) mixed[d] *= decay;
@@ -84,6 +92,7 @@ void Attend(const SelfAttention& op, const Tile& tile, int64_t head) {
   for (int64_t d = 0; d < 2 * size; ++d) mixed[d] *= inverse[d % 2];
   for (int64_t i = 0; i < count; ++i) {
     float* to = op.out + ((token + i) * op.heads + head) * size;
+#pragma GCC unroll 8
     for (int64_t d = 0; d < size; ++d) to[d] = reinterpret_cast<float*>(mixed)[d * kQueries + i];
   }
 }

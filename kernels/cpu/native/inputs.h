@@ -25,7 +25,7 @@ using Inputs =
                        std::conditional_t<R::kStored, LevelInputs<R::kGroup>, QuantInputs>>;
 
 template <class R>
-HLOSERVE_INLINE void Convert(float* values, FloatInputs& out) {
+HLOSERVE_INLINE void Convert(const float* values, FloatInputs& out) {
   std::memcpy(&out, values, sizeof out);
 }
 
@@ -46,9 +46,12 @@ HLOSERVE_INLINE float ScaleFor(const float* values) {
   return std::max(scale, std::max(Sum(sizes[0]), Sum(sizes[1])) / kMost);
 }
 
-// Turns `values` in place, and rounds them.
+// Turns a group, and rounds it.
 template <class R>
-HLOSERVE_INLINE void Convert(float* values, QuantInputs& out) {
+HLOSERVE_INLINE void Convert(const float* group, QuantInputs& out) {
+  float values[kQuantGroup];
+#pragma GCC unroll 16
+  for (int at = 0; at < kQuantGroup; at += kLanes) Store(Load(group + at), values + at);
   Hadamard(values);
   out.scale = ScaleFor<R>(values);
   float inverse = out.scale > 0 ? 1 / out.scale : 0;
@@ -73,7 +76,7 @@ HLOSERVE_INLINE void Convert(float* values, QuantInputs& out) {
 }
 
 template <class R, int kGroup>
-HLOSERVE_INLINE void Convert(float* values, LevelInputs<kGroup>& out) {
+HLOSERVE_INLINE void Convert(const float* values, LevelInputs<kGroup>& out) {
   using Narrow = int8_t __attribute__((vector_size(kLanes)));
   // As integers, so that a NaN is the largest.
   auto larger = [](Floats a, Floats b) { return (Ints)a > (Ints)b ? a : b; };

@@ -42,12 +42,13 @@ void Prepare(const Work& work, int64_t tile) {
   int64_t inputs = op.matrix.inputs, depth = op.matrix.depth(), groups = depth / R::kGroup;
   int64_t first = work.tiles.start(tile), rows = work.tiles.size(tile);
   float* row = scratch.Get<float>(depth);
+  std::fill(row + inputs, row + depth, 0.f);
   for (int r = 0; r < rows; ++r) {
     int64_t index = op.x_rows ? op.x_rows[first + r] : first + r;
-    RmsNorm(op.x + index * op.x_stride, op.norm, op.epsilon, inputs, row);
-    std::fill(row + inputs, row + depth, 0.f);  // for each row, since Convert turns it in place
+    const float* x = op.x + index * op.x_stride;
+    if (op.norm || inputs < depth) RmsNorm(std::exchange(x, row), op.norm, op.epsilon, inputs, row);
     Inputs<R>* out = static_cast<Inputs<R>*>(work.inputs) + first * groups + r;
-    for (int64_t g = 0; g < groups; ++g) Convert<R>(row + g * R::kGroup, out[g * rows]);
+    for (int64_t g = 0; g < groups; ++g) Convert<R>(x + g * R::kGroup, out[g * rows]);
   }
 }
 
@@ -247,9 +248,14 @@ void ReadOutput(const Matrix& matrix, int64_t output, float* out) {
       } else if constexpr (R::kQuantized) {
         Words scales = reader.template At<Words>(0);
         float scale = (is_right ? HighBf16(scales) : LowBf16(scales))[lane];
-        for (int i = 0; i < R::kGroup; ++i) {
-          int8_t level = reader.Part(i / 4, is_right)[4 * lane + i % 4] - R::kOffset;
-          values[QuantInput(i / 4, i % 4)] = level * scale;
+        Words quads[R::kGroup / 4 / kLanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < R::kGroup / 4; ++i)
+          quads[i / kLanes][i % kLanes] = ((Words)reader.Part(i, is_right))[lane];
+        for (int i = 0; i < R::kGroup / kLanes; ++i) {
+          Ints levels =
+              (Ints)((Words)((Bytes)quads[i / 4] - uint8_t(R::kOffset)) << (24 - i % 4 * 8)) >> 24;
+          Store(ToFloats(levels) * scale, values + QuantInput(i / 4 * kLanes, i % 4));
         }
         reader.data += R::kGroupBytes;
         Hadamard(values);

@@ -259,9 +259,9 @@ HLOSERVE_INLINE Floats Exp(Floats x) {
   Floats n = __builtin_convertvector(power, Floats);
   Floats rest = Fma(n, Splat(2.12194440e-4f), Fma(n, Splat(-0.693359375f), clamped));
   Floats series = Splat(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) {
-    series = Fma(series, rest, Splat(term));
-  }
+  constexpr float kTerms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+#pragma GCC unroll 7
+  for (int i = 0; i < 7; ++i) series = Fma(series, rest, Splat(kTerms[i]));
   return x < -87.f ? Floats{} : series * (Floats)(((Words)power + 127) << 23);
 }
 

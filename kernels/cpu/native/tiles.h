@@ -51,7 +51,7 @@ struct Trickle {
 
   template <class R, int kRows>
   HLOSERVE_INLINE void StartGroup() {
-    for (int at = 0; at < (R::kQuantized ? bytes : 2 * kVectorBytes); at += kCacheLine) {
+    for (int at = 0; at < (R::kQuantized ? bytes : 4 * kVectorBytes); at += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const void*>(next + at), 0, 2);
     }
     next += bytes;
@@ -191,8 +191,9 @@ HLOSERVE_INLINE void AddGroups(R (&readers)[kStreams], const auto* x, const auto
 // writes the weights that it decodes, as `R::Expanded` reads them.
 template <class R, int kRows, int kStreams, bool kExpands = false, class Ahead>
 __attribute__((noinline)) void MultiplyTile(R* starts, const Inputs<R>* x, int64_t groups,
-                                            Ahead ahead, Floats* totals,
+                                            const Ahead& plan, Floats* totals,
                                             uint8_t* expanded = nullptr) {
+  Ahead ahead = plan;  // passed by value, it would wait for all of the caller's stores
   R readers[kStreams];
   Floats held[kStreams][kRows][2];
   // Integer products need the registers, and touch the sums only once a group.
