@@ -4,14 +4,12 @@
 
 #include "parallel.h"
 #include "profile.h"
-#include "system.h"
 #include "tiles.h"
 
 namespace hloserve {
 namespace {
 
-constexpr int kPrefetchDistance = 4096;  // bytes, in each stream
-constexpr int kBlockInputs = 1024;       // of a panel, that are expanded at once
+constexpr int kBlockInputs = 1024;  // of a panel, that are expanded at once
 // Past this many bytes of activations, a task takes several panels through each block of them.
 constexpr int kCachedInputBytes = 4 << 20, kMaxPanels = 8;
 
@@ -44,12 +42,13 @@ void Prepare(const Work& work, int64_t tile) {
   int64_t inputs = op.matrix.inputs, depth = op.matrix.depth(), groups = depth / R::kGroup;
   int64_t first = work.tiles.start(tile), rows = work.tiles.size(tile);
   float* row = scratch.Get<float>(depth);
+  std::fill(row + inputs, row + depth, 0.f);
   for (int r = 0; r < rows; ++r) {
     int64_t index = op.x_rows ? op.x_rows[first + r] : first + r;
-    RmsNorm(op.x + index * op.x_stride, op.norm, op.epsilon, inputs, row);
-    std::fill(row + inputs, row + depth, 0.f);  // for each row, since Convert turns it in place
+    const float* x = op.x + index * op.x_stride;
+    if (op.norm || inputs < depth) RmsNorm(std::exchange(x, row), op.norm, op.epsilon, inputs, row);
     Inputs<R>* out = static_cast<Inputs<R>*>(work.inputs) + first * groups + r;
-    for (int64_t g = 0; g < groups; ++g) Convert<R>(row + g * R::kGroup, out[g * rows]);
+    for (int64_t g = 0; g < groups; ++g) Convert<R>(x + g * R::kGroup, out[g * rows]);
   }
 }
 
@@ -67,6 +66,8 @@ void Finish(const Linear& op, int64_t panel, int64_t first_row, int rows, const 
       left += LoadUpTo(op.bias + at, count);
       if (count > kLanes) right += LoadUpTo(op.bias + at + kLanes, count - kLanes);
     }
+    if (const float* term = op.terms ? op.terms[first_row + r] : nullptr)
+      left += Load(term + panel * kPanel), right += Load(term + panel * kPanel + kLanes);
     if (op.ungated != Activation::kNone)
       left = Gate(op.ungated, left, Splat(1)), right = Gate(op.ungated, right, Splat(1));
     if (op.activation == Activation::kNone) {
@@ -82,20 +83,21 @@ void Finish(const Linear& op, int64_t panel, int64_t first_row, int rows, const 
 // panels is cut into runs of `steps`, and it walks the runs side by side.
 template <class R, int kRows>
 void MultiplyStreaming(const Work& work, int64_t task) {
-  constexpr int kStreams = StreamsFor<R>(kRows);
+  constexpr int kStreams = StreamsFor(kRows);
   const Matrix& matrix = work.op.matrix;
   uint32_t steps = uint32_t(work.num_tasks) / uint32_t(work.shares), share = uint32_t(task) / steps;
   int64_t panels = matrix.num_panels(), first = panels * share / work.shares + task - share * steps;
   int streams = CeilDiv(panels * (share + 1) / work.shares - first, steps);
   if (streams <= 0) return;
   R readers[kStreams];
-  for (int s = 0; s < streams; ++s) readers[s].Open(matrix.panel(first + s * steps));
+  // Spare streams repeat the last one, which costs no reading.
+  for (int s = 0; s < kStreams; ++s)
+    readers[s].Open(matrix.panel(first + std::min(s, streams - 1) * steps));
   Floats sums[kStreams][kRows * 2] = {};
-  Streaming ahead = {kPrefetchDistance, CanBypassCache()};
-  WithConstant<kStreams>(streams, [&]<int kCount>() {
-    MultiplyTile<R, kRows, kCount>(readers, static_cast<const Inputs<R>*>(work.inputs),
-                                   matrix.depth() / R::kGroup, ahead, sums[0]);
-  });
+  using Ahead =
+      std::conditional_t<R::kQuantized && !R::kStored && (kStreams > 1), Unaided, Streaming>;
+  MultiplyTile<R, kRows, kStreams>(readers, static_cast<const Inputs<R>*>(work.inputs),
+                                   matrix.depth() / R::kGroup, Ahead(kStreams), sums[0]);
   for (int s = 0; s < streams; ++s) Finish(work.op, first + s * steps, 0, kRows, sums[s]);
 }
 
@@ -103,6 +105,7 @@ void MultiplyStreaming(const Work& work, int64_t task) {
 void PrefetchResults(const Linear& op, int64_t panel, int64_t first_row, int rows) {
   int64_t width = op.activation == Activation::kNone ? kPanel : kLanes;
   for (int64_t row = first_row; row < first_row + rows; ++row) {
+    if (op.terms && op.terms[row]) __builtin_prefetch(op.terms[row] + panel * kPanel);
     for (int64_t at = panel * width; at < std::min((panel + 1) * width, op.width); at += 16) {
       __builtin_prefetch(op.out + row * op.out_stride + at, 1);
       if (op.residual) __builtin_prefetch(op.residual + row * op.out_stride + at);
@@ -177,7 +180,7 @@ Work Plan(const Linear& op, int threads) {
   work.shares = std::min<int64_t>(threads, panels);
   WithConstant<kTileRows<R>>(op.rows, [&]<int kRows>() {
     work.multiply = MultiplyStreaming<R, kRows>;
-    work.num_tasks = work.shares * CeilDiv(CeilDiv(panels, work.shares), StreamsFor<R>(kRows));
+    work.num_tasks = work.shares * CeilDiv(CeilDiv(panels, work.shares), StreamsFor(kRows));
   });
   return work;
 }
@@ -245,12 +248,16 @@ void ReadOutput(const Matrix& matrix, int64_t output, float* out) {
       } else if constexpr (R::kQuantized) {
         Words scales = reader.template At<Words>(0);
         float scale = (is_right ? HighBf16(scales) : LowBf16(scales))[lane];
-        reader.Read([&](int i, Bytes left, Bytes right) {
-          for (int j = 0; j < 4; ++j) {
-            values[QuantInput(i, j)] =
-                int8_t((is_right ? right : left)[4 * lane + j] - R::kOffset) * scale;
-          }
-        });
+        Words quads[R::kGroup / 4 / kLanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < R::kGroup / 4; ++i)
+          quads[i / kLanes][i % kLanes] = ((Words)reader.Part(i, is_right))[lane];
+        for (int i = 0; i < R::kGroup / kLanes; ++i) {
+          Ints levels =
+              (Ints)((Words)((Bytes)quads[i / 4] - uint8_t(R::kOffset)) << (24 - i % 4 * 8)) >> 24;
+          Store(ToFloats(levels) * scale, values + QuantInput(i / 4 * kLanes, i % 4));
+        }
+        reader.data += R::kGroupBytes;
         Hadamard(values);
       } else {
         reader.Read(

@@ -67,6 +67,12 @@ HLOSERVE_INLINE void StoreUpTo(T value, Element* to, int64_t count) {
   if (count > 0) std::memcpy(to, &value, count * sizeof(Element));
 }
 
+// Into the second-level cache. The address may lie outside any object.
+HLOSERVE_INLINE void Prefetch(const void* start, int64_t bytes_on) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + bytes_on),
+                     0, 2);
+}
+
 HLOSERVE_INLINE Floats Splat(float value) { return value - Floats{}; }
 HLOSERVE_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
 HLOSERVE_INLINE Floats Min(Floats a, Floats b) { return a < b ? a : b; }
@@ -253,9 +259,9 @@ HLOSERVE_INLINE Floats Exp(Floats x) {
   Floats n = __builtin_convertvector(power, Floats);
   Floats rest = Fma(n, Splat(2.12194440e-4f), Fma(n, Splat(-0.693359375f), clamped));
   Floats series = Splat(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) {
-    series = Fma(series, rest, Splat(term));
-  }
+  constexpr float kTerms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+#pragma GCC unroll 7
+  for (int i = 0; i < 7; ++i) series = Fma(series, rest, Splat(kTerms[i]));
   return x < -87.f ? Floats{} : series * (Floats)(((Words)power + 127) << 23);
 }
 
