@@ -131,6 +131,7 @@ class Op(enum.StrEnum):
         reference_encoder.self_attention,
         "q: f32 T H D, k: f32 T KH D, v: f32 T KH D, query_start_loc: i32 R+1",
         "f32 T H D",
+        {Shard.HEAD: "H KH"},
     )
     CAUSAL_CONVOLUTION = (
         reference_state.causal_convolution,
@@ -236,10 +237,12 @@ class Mark:
         name = self.formats and self.formats.get(self.op.operands[index].name.rstrip("?"))
         return format_named(name) if name else None
 
-    def run(self, *operands: Any) -> Any:
+    def values(self, operands: Sequence[Any]) -> list[Any]:
         formats = map(self.format_of, range(len(operands)))
-        values = (Quantized(x, f) if f else x for x, f in zip(operands, formats, strict=True))
-        return self.op.body(*values, **self.attributes)
+        return [Quantized(x, f) if f else x for x, f in zip(operands, formats, strict=True)]
+
+    def run(self, *operands: Any) -> Any:
+        return self.op.body(*self.values(operands), **self.attributes)
 
     def to_json(self) -> str:
         fields = {"op": self.op, "shard": self.shard, **self.attributes}

@@ -49,10 +49,6 @@ class SessionOptions:
                 "kv_cache_memory_bytes sizes the KV pool, as num_blocks and kv_cache_batch_size "
                 "do; give only one"
             )
-        if self.lora_modules and self.tensor_parallel_size > 1:
-            raise HloserveError(
-                "lora_modules is not implemented with tensor_parallel_size; give one"
-            )
         if len({self.full_batch_size, self.max_num_seqs} - {None}) > 1:
             raise HloserveError(
                 f"full_batch_size is {self.full_batch_size} but max_num_seqs is "

@@ -18,7 +18,7 @@ from hloserve.hlo_tools.weight_sizes import no_room
 MIN_LOGITS = 64  # scoring a prompt advances this many tokens a step, at least
 _ONLY_FOR_DECODERS = (
     *("max_tokens", "num_blocks", "slice_byte_size", "role", "kv_cache_batch_size"),
-    *("kv_cache_memory_bytes", "tensor_parallel_size", "lora_modules"),
+    *("kv_cache_memory_bytes", "lora_modules"),
 )
 
 

@@ -64,10 +64,13 @@ def build_pipeline(
     """`options` has its platform and threads resolved; `types` are the static parameter types."""
     passes = [Pass("specialize_shapes", partial(specialize_shapes, types=types))]
     passes.append(Pass("refuse_mixing", refuse_mixing))
-    if options.lora_modules:
-        passes.append(Pass("add_adapters", partial(add_adapters, adapters=options.lora_modules)))
     if options.tensor_parallel_size > 1:
         passes.append(Pass("shard", partial(shard, count=options.tensor_parallel_size)))
+    if options.lora_modules:
+        add = partial(
+            add_adapters, adapters=options.lora_modules, count=options.tensor_parallel_size
+        )
+        passes.append(Pass("add_adapters", add))
     if options.platform == "cpu":
         passes += _cpu_passes(options, library or best_library())
     else:

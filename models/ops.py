@@ -140,7 +140,9 @@ def self_attention(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     settings: dict[str, Any] = {"scale": float(scale), "window": min(int(window), 2**30)}
     operands = q, k, v, batch.query_start_loc
-    return call_marked(Op.SELF_ATTENTION, *operands, causal=bool(causal), **settings)
+    return call_marked(
+        Op.SELF_ATTENTION, *operands, shard=Shard.HEAD, causal=bool(causal), **settings
+    )
 
 
 def latent_attention(

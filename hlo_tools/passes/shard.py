@@ -28,6 +28,7 @@ from hloserve.hlo_tools.formats import Format
 from hloserve.hlo_tools.mlir import Operation, Value, ir, stablehlo
 from hloserve.hlo_tools.ops import Form, Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
+from hloserve.hlo_tools.rows.analysis import Known
 from hloserve.hlo_tools.rows.lanes import kind_of, lanes_of
 from hloserve.hlo_tools.signature import TensorType
 
@@ -68,6 +69,12 @@ def shard(module: mlir.Module, count: int) -> Outcome:
             mlir.replace(op, results)
             sharder.outcome.changes[f"{mark.op if mark else 'plain'} ops split {count} ways"] += 1
     return sharder.finish()
+
+
+def as_row_wise(op: Operation) -> Known | None:
+    """For a `RowAnalysis`: the collectives keep rows apart, as an activation does."""
+    is_collective = op.name in ("stablehlo.all_gather", "stablehlo.all_reduce")
+    return (Op.GATED_ACTIVATION, list(op.operands)) if is_collective else None
 
 
 class _Sharder:
@@ -136,8 +143,8 @@ class _Sharder:
         return self._trace(jnp.add, [total, *bias]) if bias else [total]
 
     def _can_cut(self, op: Operation, mark: Mark, cuts: Mapping[int, int]) -> bool:
-        if mark.shard is Shard.HEAD:  # the pool exists only in parts, so this op has no choice
-            if op.results[1] not in self._private:
+        if mark.shard is Shard.HEAD:  # a pool exists only in parts, so such an op has no choice
+            if mark.op.pool and op.results[1] not in self._private:
                 raise HloserveError("tensor_parallel_size needs pools that only attention uses")
             return True
         return all(

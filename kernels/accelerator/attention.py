@@ -1,6 +1,6 @@
 """The attention ops, in terms of one kernel for each platform, and what those kernels share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from hloserve.hlo_tools.reference_attention import capped, locate_tokens
+from hloserve.hlo_tools.signature import DTYPES, TensorType
 from hloserve.kernels.accelerator.tiles import cut_tiles, real_starts, zero_padding
 
 LOWEST = float(jnp.finfo(jnp.float32).min)  # a peak starts here, since -inf - -inf is NaN
+SCRATCH_BLOCK = 32  # tokens
 Softmax = tuple[Array, Array, Array]  # for each query: its peak score, its total, its mixed values
 
 
@@ -19,16 +21,19 @@ class Pages(NamedTuple):
     seq_lens: Array
     tables: Array
     distribution: Array
+    ahead: Array | int = 0  # how many later positions a query sees, or those of each request
 
     def locate(self, tokens: int, pool: Array) -> tuple[Array, Array]:
         return locate_tokens(tokens, pool, *self[:3], self.distribution[2])
 
     def plan(self, tokens: int, tile_tokens: int, aligned: bool = False) -> Array:
-        """Four rows: each tile's request, its first token's slot, its count, and that position."""
+        """Six rows: each tile's request, first slot, count, position, `ahead` and last key."""
         starts = real_starts(self.starts, self.distribution)
         request, slot, count = cut_tiles(starts, tokens, tile_tokens, aligned)
         position = self.seq_lens[request] - (starts[request + 1] - slot)
-        return jnp.stack([request, slot, count, position])
+        ahead = jnp.broadcast_to(self.ahead, self.seq_lens.shape)[request]
+        end = jnp.minimum(position + count + ahead, self.seq_lens[request])
+        return jnp.stack([request, slot, count, position, ahead, end - 1])
 
 
 @dataclass(frozen=True)
@@ -41,13 +46,17 @@ class Scoring:
     def first_key(self, position: Array) -> Array:
         return jnp.maximum(position + 1 - self.window, 0) if self.window else position * 0
 
-    def add(self, state: Softmax, dots: Array, ages: Array, values: Array) -> Softmax:
+    def sees(self, positions: Array, latest: Array, keys: Array) -> Array:
+        return (
+            (keys <= latest) & (keys > positions - self.window) if self.window else keys <= latest
+        )
+
+    def add(self, state: Softmax, dots: Array, is_seen: Array, values: Array) -> Softmax:
         """One step of an online softmax. Keys that a query cannot see change no bit of its state.
 
-        `ages` is each query's position less each key's. `values` must be finite, seen or not.
+        `values` must be finite, seen or not.
         """
         peak, total, mixed = state
-        is_seen = (ages >= 0) & (ages < self.window) if self.window else ages >= 0
         scores = jnp.where(is_seen, capped(dots * self.scale, self.soft_cap), -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=1, keepdims=True))
         decay, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
@@ -76,6 +85,36 @@ def latent_attention(
     value_size: int,
 ) -> tuple[Array, Array]:
     return _run(attend, Scoring(scale, value_size), q, latent[:, None, None], pool, Pages(*pages))
+
+
+def self_attention(
+    attend: Attend,
+    q: Array,
+    k: Array,
+    v: Array,
+    starts: Array,
+    *,
+    pool_type: Callable[[TensorType], TensorType],
+    scale: float,
+    window: int,
+    causal: bool,
+) -> Array:
+    """Each request starts a block of a scratch pool, so its slot changes the order of no sum."""
+    contract, tables = scratch_types(k.shape, len(starts) - 1)
+    pool, lengths = pool_type(contract), jnp.diff(starts)
+    blocks = -(-lengths // SCRATCH_BLOCK)
+    own = (jnp.cumsum(blocks) - blocks)[:, None] + jnp.arange(tables.shape[1])
+    ahead = 0 if causal else (window or len(q)) - 1
+    pages = Pages(starts, lengths, own, jnp.array([0, 0, len(lengths)]), ahead)
+    sides, scoring = jnp.stack([k, v], axis=1), Scoring(scale, v.shape[-1], window)
+    return _run(attend, scoring, q, sides, jnp.zeros(pool.shape, DTYPES[pool.dtype]), pages)[0]
+
+
+def scratch_types(keys: Sequence[int], num_requests: int) -> tuple[TensorType, TensorType]:
+    """Of the pool that holds keys of that shape and their values, and of its block tables."""
+    pages = -(-keys[0] // SCRATCH_BLOCK)
+    pool = TensorType("f16", (pages + num_requests, SCRATCH_BLOCK, 2, *keys[1:]))
+    return pool, TensorType("i32", (num_requests, pages))
 
 
 def _run(

@@ -17,7 +17,8 @@ from hloserve.hlo_tools.entry import marked_calls, private_pools, read_signature
 from hloserve.hlo_tools.mlir import Operation, Value, ir
 from hloserve.hlo_tools.ops import Mark, Op
 from hloserve.hlo_tools.passes.pipeline import Outcome
-from hloserve.hlo_tools.rows.analysis import Known, RowAnalysis
+from hloserve.hlo_tools.passes.shard import as_row_wise
+from hloserve.hlo_tools.rows.analysis import RowAnalysis
 from hloserve.hlo_tools.rows.states import Rows
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.signature import TensorType
@@ -32,6 +33,7 @@ _PLAIN: dict[Op, Callable[..., Any]] = {  # XLA compiles these
 _KERNELS: dict[Op, tuple[Callable[..., Any], str]] = {
     Op.PAGED_ATTENTION: (attention.paged_attention, "attend"),
     Op.LATENT_ATTENTION: (attention.latent_attention, "attend"),
+    Op.SELF_ATTENTION: (attention.self_attention, "attend"),
     Op.GATED_DELTA: (delta.gated_delta, "walk"),
     Op.EXPERTS: (experts.experts, "grouped_matmul"),
     Op.ROUTED_EXPERTS: (experts.routed_experts, "grouped_matmul"),
@@ -44,10 +46,15 @@ _STAND_INS = {"cuda": ("NVIDIA H100", None), "tpu": ("TPU v5 lite", 1)}  # kind 
 def kernel_for(mark: Mark, platform: str, interpret: Any = False) -> Callable[..., Any]:
     """The op as a JAX function. The experts' also takes, first, the ends of the real rows."""
     if mark.op in _PLAIN:
-        return partial(_PLAIN[mark.op], **mark.attributes)
-    body, name = _KERNELS[mark.op]
-    kernel = getattr(importlib.import_module(f"{__package__}.{_FOLDERS[platform]}"), name)
-    return partial(body, partial(kernel, interpret=interpret), **mark.attributes)
+        body = _PLAIN[mark.op]
+    else:
+        body, name = _KERNELS[mark.op]
+        kernels = importlib.import_module(f"{__package__}.{_FOLDERS[platform]}")
+        body = partial(body, partial(getattr(kernels, name), interpret=interpret))
+        if mark.op is Op.SELF_ATTENTION:
+            body = partial(body, pool_type=kernels.pool_type)
+    own = int(mark.op in _EXPERTS)  # where the op's own operands start
+    return lambda *given: body(*given[:own], *mark.values(given[own:]), **mark.attributes)
 
 
 def lowering_device(platform: str) -> AbstractContextManager[object]:
@@ -82,8 +89,6 @@ class _Lowering:
     def obstacle(self, op: Operation, mark: Mark) -> str | None:
         if mark.op is Op.RECURRENT:
             return "its tokens go one at a time through a loop, which is slow for long prompts"
-        if mark.formats:
-            return "its weights are stored quantised, and XLA widens them in every step"
         if self._platform == "tpu" and mark.op.pool and op.results[1] not in self._private:
             return "other ops use its pool"
         if mark.op not in _KERNELS:
@@ -92,7 +97,8 @@ class _Lowering:
             if importlib.util.find_spec("jax.experimental.pallas.triton"):
                 return None
             return f"jax {jax.__version__} has no Triton back end; install the `cuda` extra"
-        from hloserve.kernels.accelerator.tpu import attention, delta, experts
+        from hloserve.kernels.accelerator.tpu import attention as tpu_attention
+        from hloserve.kernels.accelerator.tpu import delta, experts
 
         names = (form.name for form in mark.op.operands)
         types = dict(zip(names, map(mlir.type_of, op.operands), strict=False))
@@ -100,7 +106,10 @@ class _Lowering:
             return experts.obstacle([types[name] for name in ("gate", "up", "down")])
         if mark.op is Op.GATED_DELTA:
             return delta.obstacle(_tpu_pool(op, mark))
-        return attention.obstacle(mlir.type_of(op.results[1]), types["block_tables"])
+        if mark.op is Op.SELF_ATTENTION:
+            requests = types["query_start_loc"].shape[0] - 1
+            return tpu_attention.obstacle(*attention.scratch_types(types["k"].shape, requests))
+        return tpu_attention.obstacle(mlir.type_of(op.results[1]), types["block_tables"])
 
     def replace(self, op: Operation, mark: Mark) -> None:
         operands = list(op.operands)
@@ -112,12 +121,16 @@ class _Lowering:
             elif mark.op.pool and self._platform == "tpu":
                 self._lay_out_for_tpu(operands[mark.op.pool], _tpu_pool(op, mark), mark)
             elif mark.op in _MATMULS and op.result.type not in self._results:
-                self.outcome.flops_per_token += 2 * math.prod(operands[1].type.shape)
+                outputs, inputs = math.prod(op.result.type.shape[1:]), operands[0].type.shape[-1]
+                self.outcome.flops_per_token += 2 * outputs * inputs
             run = kernel_for(mark, self._platform, self._interpret)
             call = self._functions.call(f"{self._platform}.{mark.op}", run, operands)
         mlir.replace(op, call.results)
         self.outcome.changes[f"{mark.op} kernels"] += 1
         self.outcome.kernels.add(mark.op)
+        if mark.formats:
+            why = "its weights are stored quantised, and XLA widens them in every step"
+            self.outcome.left[f"{mark.op}: {why}"] += 1
 
     def _lay_out_for_tpu(self, pool: Value, type: TensorType, mark: Mark) -> None:
         from hloserve.kernels.accelerator.tpu.attention import HEAD_AXIS
@@ -149,15 +162,9 @@ def _token_ends(module: mlir.Module) -> dict[Value, Value]:
     found = scan(read_signature(module))
     if not results or found.violations:
         return {}
-    analysis = RowAnalysis(module, found, _as_row_wise)
+    analysis = RowAnalysis(module, found, as_row_wise)
     return {
         result: analysis.roles[Role.QUERY_START_LOC]
         for result in results
         if analysis.states[result] == Rows(Role.INPUT_IDS, result.type.shape[0])
     }
-
-
-def _as_row_wise(op: Operation) -> Known | None:
-    """The collectives of tensor parallelism keep rows apart, as an activation does."""
-    is_collective = op.name in ("stablehlo.all_gather", "stablehlo.all_reduce")
-    return (Op.GATED_ACTIVATION, list(op.operands)) if is_collective else None

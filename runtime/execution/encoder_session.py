@@ -30,7 +30,7 @@ class EncoderSession:
         self.config = config = SessionConfig.from_program(program, options)
         if config.cache_kinds:
             raise HloserveError(f"{bundle} gives logits, so it must have no {ENCODING_FILE}")
-        devices = pjrt.Devices(options.platform or "cpu", 1)
+        devices = pjrt.Devices(options.platform or "cpu", options.tensor_parallel_size)
         compiler = Compiler(program, options, config)
         compiled = compiler.compile(devices)
         parameters = scan(compiled.steps[-1].signature).weights

@@ -10,6 +10,7 @@ from hloserve import LLM, HloserveError, SamplingParams
 from hloserve.runtime import Engine, EngineOptions, Session
 from hloserve.serving.server.app import AppOptions, create_app
 from tests.checkpoints import write_json
+from tests.models.checkpoints.test_quantized import write_quantised
 from tests.runtime.engine.test_disaggregation import SECRET, SERVING, export, with_lease
 from tests.runtime.engines import bits, one, request, wait_until
 
@@ -170,3 +171,13 @@ def test_what_is_not_implemented_is_refused_by_name(tiny_bundle, tmp_path, setti
     write_json(tmp_path / "adapter_config.json", settings)
     with pytest.raises(HloserveError, match=message):
         LLM(tiny_bundle, lora_modules=[f"bad={tmp_path}"], **SMALL)
+
+
+@pytest.mark.slow
+def test_an_adapter_on_reordered_inputs_is_refused_by_name(tmp_path):
+    small, plain = write_quantised(tmp_path, "gptq-sorted")
+    write_adapter(tmp_path / "adapter", plain, SECOND, SECOND_TERMS)
+    with pytest.raises(
+        HloserveError, match=r"q_proj.weight, whose inputs are reordered \(desc_act"
+    ):
+        LLM(small, lora_modules={"a": tmp_path / "adapter"}, **SMALL)

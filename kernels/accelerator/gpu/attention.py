@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from hloserve.hlo_tools.reference_attention import saturate
+from hloserve.hlo_tools.signature import TensorType
 from hloserve.kernels.accelerator.attention import LOWEST, Pages, Scoring, Softmax
 from hloserve.kernels.accelerator.gpu.launch import MIN_SIDE, launch, side_for
 from hloserve.kernels.accelerator.matmuls import dot_rows
@@ -45,6 +46,10 @@ class Tiling:
         blocks = tokens * kv_heads * pl.cdiv(group, members)  # if each token is a decode
         splits = max(min(WANTED_BLOCKS // blocks, MAX_SPLITS), 1)
         return cls(rows // members, members, keys, splits, 4 if width <= 256 else 8)
+
+
+def pool_type(contract: TensorType) -> TensorType:
+    return contract
 
 
 def attend(
@@ -107,7 +112,7 @@ def _attend(
     tiling: Tiling,
     scoring: Scoring,
 ) -> None:
-    request, slot, count, first = (plan_ref[field, pl.program_id(0)] for field in range(4))
+    request, slot, count, first, ahead, last = (plan_ref[i, pl.program_id(0)] for i in range(6))
     _, block_size, sides, kv_heads, head_dim = pool_ref.shape
     group, split = q_ref.shape[1] // kv_heads, pl.program_id(2)
     kv_head, part = divmod(pl.program_id(1), pl.cdiv(group, tiling.members))
@@ -125,7 +130,8 @@ def _attend(
         triton.load(q_ref.at[*place, features], mask=is_real & (features < end), other=0.0)
         for features, end in pieces
     ]
-    low, high = scoring.first_key(first), jnp.where(count > 0, first + count, 0)
+    low, high = scoring.first_key(first), jnp.where(count > 0, last + 1, 0)
+    latest = jnp.minimum(first + tokens + ahead, last)
 
     def add_keys(turn: Array, state: Softmax) -> Softmax:
         keys = (turn * tiling.splits + split) * tiling.keys + jnp.arange(tiling.keys)
@@ -141,7 +147,7 @@ def _attend(
         k = [load(0, *piece) for piece in pieces]
         dots = reduce(jnp.add, map(dot_rows, queries, k))
         v = k[0] if sides == 1 else load(1, *pieces[0])
-        return scoring.add(state, dots, first + tokens - keys[None, :], v)
+        return scoring.add(state, dots, scoring.sees(first + tokens, latest, keys[None, :]), v)
 
     def turns_before(key_tile: Array) -> Array:
         return pl.cdiv(jnp.maximum(key_tile - split, 0), tiling.splits)

@@ -153,10 +153,10 @@ def attend(
 
 def _attend(*refs: Any, keys: Spans, values: Spans, group: int, scoring: Scoring) -> None:
     """A tile is one request's tokens in one block of queries. The next tile may share the block."""
-    slot, count, first = (ref[pl.program_id(0)] for ref in refs[1:4])
-    table_ref, q_ref, sinks_ref, pool_ref, out_ref, kv_ref, arrived, *softmax_refs = refs[4:]
+    slot, count, first, ahead, last = (ref[pl.program_id(0)] for ref in refs[1:6])
+    table_ref, q_ref, sinks_ref, pool_ref, out_ref, kv_ref, arrived, *softmax_refs = refs[6:]
     rows, key_tile, block_size = q_ref.shape[1], kv_ref.shape[1], pool_ref.shape[1]
-    low, high = scoring.first_key(first), first + count
+    low, high = scoring.first_key(first), last + 1
     own_row = lax.rem(slot * group, rows)  # its first in the block
 
     def each_copy(tile: Array, action: str) -> None:
@@ -179,7 +179,8 @@ def _attend(*refs: Any, keys: Spans, values: Spans, group: int, scoring: Scoring
         each_copy(tile, "wait")
         buffer, origin = lax.rem(tile, 2), tile * key_tile
         tokens = lax.div(count_along(0, rows, key_tile), group) - lax.div(own_row, group)
-        ages = first + tokens - origin - count_along(1, rows, key_tile)
+        latest = jnp.minimum(first + tokens + ahead, last)
+        is_seen = scoring.sees(first + tokens, latest, origin + count_along(1, rows, key_tile))
         positions = origin + count_along(0, key_tile, values.size)
         is_stored = (low <= positions) & (positions < high)  # any other position may hold NaN
         for head, (k_start, v_start) in enumerate(zip(keys.starts, values.starts, strict=True)):
@@ -188,7 +189,7 @@ def _attend(*refs: Any, keys: Spans, values: Spans, group: int, scoring: Scoring
             v = jnp.where(is_stored, v.astype(jnp.float32), 0).astype(v.dtype)
             peak, total, mixed = (ref.at[head] for ref in softmax_refs)
             state = peak[...], total[...], mixed[...]
-            peak[...], total[...], mixed[...] = scoring.add(state, dots, ages, v)
+            peak[...], total[...], mixed[...] = scoring.add(state, dots, is_seen, v)
 
     each_copy(lax.div(low, key_tile), "start")
     peak_ref, total_ref, mixed_ref = softmax_refs

@@ -30,11 +30,10 @@ def grouped_matmul(
     height, (_, outputs, inputs) = min(round_up(len(x), 16), 128), weights[0].shape
     padded = jnp.pad(x, ((0, -len(x) % height), (0, 0)))
     settings = {"tiling": (height, _side(inputs), _side(outputs)), "transpose_rhs": True}
+    sizes = jnp.diff(starts, prepend=0)  # the rows before the first run are a group with no matrix
+    settings |= {"group_offset": jnp.int32(1), "interpret": interpret}
     with jax.default_matmul_precision(precision_for(weights[0])):
-        return [
-            gmm(padded, weight, jnp.diff(starts), interpret=interpret, **settings)[: len(x)]
-            for weight in weights
-        ]
+        return [gmm(padded, weight, sizes, **settings)[: len(x)] for weight in weights]
 
 
 def _side(size: int) -> int:

@@ -3,6 +3,8 @@
 It needs JAX's CUDA plug-in, so pytest does not collect it: `make test-cuda` does.
 """
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from jaxlib import _jax
 from hloserve.cli import inspect_command
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.in_place import pool_copies
+from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.scan import scan
 from hloserve.kernels.accelerator.gpu import attention
@@ -21,9 +24,13 @@ from hloserve.runtime.execution import pjrt
 from hloserve.runtime.execution.sizing import WORKING_BYTES
 from tests.kernels.accelerator.real_shapes import (
     DECODE,
+    LONG_TEXTS,
     MODELS,
     PREFILL,
+    STORED,
     compiler_for,
+    llama_adapters,
+    write_encoder_program,
     write_program,
     write_recurrent_program,
 )
@@ -64,11 +71,11 @@ def compile_step(bytecode, count=1, **flags):
         )
 
 
-def check_step(path, shape, count=1, own_matmuls=False):
+def check_step(path, shape, count=1, own_matmuls=False, pool_bytes=POOL_BYTES, **options):
     """XLA's own matmul kernels take most of its time, so all but one step leave them to cuBLAS."""
-    options = {"kv_cache_memory_bytes": POOL_BYTES, "tensor_parallel_size": count}
+    options |= {"kv_cache_memory_bytes": pool_bytes, "tensor_parallel_size": count}
     rewritten = compiler_for(path, "cuda", **options).rewrite(shape)
-    assert all(why.startswith("recurrent") for why in rewritten.outcomes[KERNEL_PASS].left)
+    assert all(re.search("^recurrent|widens", why) for why in rewritten.outcomes[KERNEL_PASS].left)
     executable = compile_step(
         rewritten.bytecode,
         count,
@@ -76,9 +83,10 @@ def check_step(path, shape, count=1, own_matmuls=False):
         xla_gpu_fail_ptx_compilation_on_register_spilling=not own_matmuls,
     )
     assert not pool_copies(pjrt.compiled_hlo(executable), rewritten.signature), "a cache is copied"
-    smallest = min(p.type.size_bytes for p in scan(rewritten.signature).kv_caches)
+    caches = [p.type.size_bytes for p in scan(rewritten.signature).kv_caches]
     working_bytes = executable.get_compiled_memory_stats().temp_size_in_bytes
-    assert working_bytes < min(smallest, WORKING_BYTES["cuda"])
+    assert working_bytes < min([*caches, WORKING_BYTES["cuda"]])
+    return rewritten.outcomes[KERNEL_PASS].kernels
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +99,24 @@ def test_a_decode_and_a_prefill_compile_and_copy_no_cache(tmp_path, name):
     path = write_program(tmp_path, name)
     check_step(path, DECODE)
     check_step(path, PREFILL)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("llama-3.1-8b", DECODE), ("gpt-oss-20b", PREFILL)])
+def test_weights_stored_quantised_widen_within_the_working_space(tmp_path, name, shape):
+    kernels = check_step(write_program(tmp_path, name, STORED[name]), shape)
+    assert Op.LINEAR in kernels and (Op.ROUTED_EXPERTS in kernels) == ("oss" in name)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "count"), [("modernbert-large", LONG_TEXTS, 1), ("minilm", DECODE, 2)]
+)
+def test_an_encoder_compiles_with_the_attention_kernel(tmp_path, name, shape, count):
+    path = write_encoder_program(tmp_path, name)
+    assert Op.SELF_ATTENTION in check_step(path, shape, count, pool_bytes=None)
+
+
+def test_adapters_compile_for_two_devices(llama):
+    check_step(llama, PREFILL, count=2, lora_modules=llama_adapters())
 
 
 def test_a_plain_recurrence_compiles_and_copies_no_cache(tmp_path):

@@ -1,19 +1,26 @@
 """Programs with no weights and the layer shapes of real models, one for each kind of layer."""
 
+import re
 from types import SimpleNamespace
 
+import numpy as np
+
+from hloserve.hlo_tools.adapters import Adapter, Term
+from hloserve.hlo_tools.formats import format_named
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.session_config import SessionConfig, StepShape
 from hloserve.models import ops
 from hloserve.models.architectures import build_model, read_config
 from hloserve.models.caches import State
+from hloserve.models.encoders import bert, modernbert
 from hloserve.models.exporting.program import trace_program
 from hloserve.models.exporting.weight_tree import WeightTree
 from hloserve.runtime.execution.compiler import Compiler
 from tests.checkpoints import write_json
 
 DECODE, PREFILL = StepShape(1, 1, 1), StepShape(2048, 256, 256)
+LONG_TEXTS = StepShape(8192, 256, 256)
 
 
 def _model(model_type, hidden, inner, heads, kv_heads, head_dim, context, layers=1, **more):
@@ -58,27 +65,60 @@ MODELS = {
         num_experts_per_tok=0,
     ),
 }
+# Models whose matrices are stored quantised, and their format.
+STORED = {"llama-3.1-8b": "Q4_K", "gpt-oss-20b": "MXFP4"}
+ENCODERS = {
+    "modernbert-large": (modernbert, _model("modernbert", 1024, 2624, 16, 16, 64, 8192, 2)),
+    "minilm": (bert, _model("bert", 384, 1536, 12, 12, 32, 512)),
+}
 
 
-def write_program(folder, name):
+def _tensors(tree, stored=None):
+    def tensor(name, shape):
+        if stored and re.search(r"(_proj|embed_tokens|lm_head)(\.weight)?$", name):
+            format = format_named(stored)
+            return SimpleNamespace(dtype="U8", format=format, shape=format.stored_shape(shape))
+        return SimpleNamespace(dtype="BF16", format=None, shape=shape)
+
+    return {name: tensor(name, x.shape) for name, x in tree.leaves.items()}
+
+
+def _write(folder, step, tensors, kv_shapes, length):
+    (folder / "program.mlirbc").write_bytes(trace_program(step, tensors, kv_shapes, 32, length))
+    return folder / "program.mlirbc"
+
+
+def write_program(folder, name, stored=None):
     write_json(folder / "config.json", MODELS[name])
     config = read_config(folder / "config.json")
     model = build_model(config)
     tree = WeightTree(model)
-    path = folder / "program.mlirbc"
-    path.write_bytes(
-        trace_program(
-            lambda weights, batch, pools: tree.with_leaves(weights)(batch, pools),
-            {
-                name: SimpleNamespace(dtype="BF16", format=None, shape=x.shape)
-                for name, x in tree.leaves.items()
-            },
-            model.kv_shapes,
-            32,
-            config.max_model_len,
-        )
-    )
-    return path
+
+    def step(weights, batch, pools):
+        return tree.with_leaves(weights)(batch, pools)
+
+    return _write(folder, step, _tensors(tree, stored), model.kv_shapes, config.max_model_len)
+
+
+def write_encoder_program(folder, name):
+    family, settings = ENCODERS[name]
+    body = family.build(settings, classifies=False)
+    tree = WeightTree(body.model)
+
+    def step(weights, batch, _):
+        return {"embedding": ops.pool_rows(tree.with_leaves(weights).hidden(batch), batch)}, []
+
+    return _write(folder, step, _tensors(tree), (), body.max_model_len)
+
+
+def llama_adapters():
+    """Two of rank 16, on a linear that splits by outputs and on one that splits by inputs."""
+    shapes = {"self_attn.q_proj": (4096, 4096), "mlp.down_proj": (14336, 4096)}
+    terms = {
+        f"layers.0.{module}.weight": Term(*(np.zeros((16, n), np.float32) for n in shape))
+        for module, shape in shapes.items()
+    }
+    return tuple(Adapter(name, name.encode(), terms) for name in "ab")
 
 
 def write_recurrent_program(folder):
@@ -93,12 +133,8 @@ def write_recurrent_program(folder):
         x, pool = ops.recurrent(token, pools[0], x, batch)
         return ops.select_rows(x, batch.logits_indices), [pool]
 
-    table, path = (
-        SimpleNamespace(dtype="BF16", format=None, shape=(512, 512)),
-        folder / "program.mlirbc",
-    )
-    path.write_bytes(trace_program(step, {"table": table}, [State((512, 512))], 32, 4096))
-    return path
+    table = SimpleNamespace(dtype="BF16", format=None, shape=(512, 512))
+    return _write(folder, step, {"table": table}, [State((512, 512))], 4096)
 
 
 def compiler_for(path, platform, **options):

@@ -10,6 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from hloserve.hlo_tools.ops import Mark, Op
 from hloserve.hlo_tools.signature import TensorType
+from hloserve.kernels.accelerator import experts
 from hloserve.kernels.accelerator.lower import kernel_for
 from hloserve.kernels.accelerator.tpu import attention as tpu_attention
 from hloserve.kernels.accelerator.tpu import delta as tpu_delta
@@ -17,7 +18,9 @@ from hloserve.kernels.accelerator.tpu import experts as tpu_experts
 from hloserve.runtime.execution.pjrt import best_platform
 from tests.kernels import attention_cases, delta_cases
 from tests.kernels.cpu.test_delta import ConvolutionCase
+from tests.kernels.cpu.test_encoder import MASKS, check_self_attention
 from tests.kernels.harness import reference_of
+from tests.quantized import random_rows
 
 TOLERANCES = {
     "cuda": 4e-3,
@@ -92,6 +95,14 @@ def test_long_decodes_match_the_reference_whatever_lies_behind_the_window(platfo
         pool = np.pad(pool, ((0, 0), (0, 0), (0, -pool.shape[2] % 128)))
     actual, _ = compiled(mark, platform)(q, *new, pool, *batch)
     np.testing.assert_allclose(actual, expected, atol=TOLERANCES[platform], equal_nan=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("window", "causal"), MASKS)
+def test_self_attention_is_right_and_keeps_requests_apart(platform, window, causal):
+    check_self_attention(
+        lambda mark, _: compiled(mark, platform), window, causal, TOLERANCES[platform]
+    )
 
 
 @pytest.mark.parametrize("shape", last(1, delta_cases.SHAPES), ids=str)
@@ -170,6 +181,35 @@ def test_given_routes_match_the_reference_and_a_bad_id_fails_only_its_row(platfo
     actual = compiled(mark, platform)(np.array([30]), *operands)
     np.testing.assert_allclose(actual, reference_of(mark)(*operands), atol=2e-3)
     assert np.flatnonzero(np.isnan(actual).any(axis=1)).tolist() == [3, 4]
+
+
+@pytest.mark.slow
+def test_quantised_experts_are_widened_in_turns_and_only_if_chosen(platform, monkeypatch):
+    monkeypatch.setattr(experts, "WIDENED_BYTES", 2 * 2 * 32 * 160)  # two of them
+    random, names = np.random.default_rng(0), {"gate": "Q4_0", "up": "Q8_0", "down": "Q5_0"}
+    mark = Mark(Op.ROUTED_EXPERTS, attributes={"activation": "silu"}, formats=names)
+    shapes = [(7, 32, 160), (7, 32, 160), (7, 160, 32)]
+    weights = [random_rows(*each, random, 0.5) for each in zip(names.values(), shapes, strict=True)]
+    x, shares = (random.normal(size=(30, n)).astype(np.float32) for n in (160, 3))
+    ids = random.choice(np.int32([1, 2, 4, 5, 6]), shares.shape)
+    expected = reference_of(mark)(x, ids, shares, *weights)
+    for weight in weights:
+        weight[[0, 3]] = 255  # NaN
+    kernel = compiled(mark, platform)
+    whole = kernel(np.array([30]), x, ids, shares, *weights)
+    np.testing.assert_allclose(whole, expected, atol=0.01 * np.abs(expected).max(), equal_nan=False)
+    alone = kernel(
+        np.array([1]), *(np.roll(each, -5, axis=0) for each in (x, ids, shares)), *weights
+    )
+    np.testing.assert_array_equal(alone[0], whole[5])
+
+
+def test_a_quantised_linear_matches_its_reference():
+    random, mark = np.random.default_rng(0), Mark(Op.LINEAR, formats={"weight": "Q4_0"})
+    x, weight = random.normal(size=(9, 64)).astype(np.float32), random_rows("Q4_0", (7, 64), random)
+    np.testing.assert_allclose(
+        compiled(mark, "cuda")(x, weight), reference_of(mark)(x, weight), atol=0.03
+    )
 
 
 def test_head_linear_matches_its_reference():

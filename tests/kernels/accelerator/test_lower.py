@@ -15,6 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 from hloserve import LLM, SamplingParams
 from hloserve.cli import inspect_command
 from hloserve.hlo_tools import in_place
+from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.passes.pipeline import Pass
 from hloserve.hlo_tools.program import load_program
@@ -30,9 +31,14 @@ from tests.checkpoints import write_checkpoint
 from tests.encoders import export_own
 from tests.families import write_family
 from tests.kernels.accelerator.real_shapes import (
+    ENCODERS,
+    LONG_TEXTS,
     MODELS,
     PREFILL,
+    STORED,
     compiler_for,
+    llama_adapters,
+    write_encoder_program,
     write_program,
     write_recurrent_program,
 )
@@ -143,7 +149,7 @@ def stored_bytes(shape, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS | ENCODERS)
 def test_tpu_kernels_of_real_models_fit_a_v5es_memories(tmp_path, monkeypatch, name):
     calls, pallas_call = [], pl.pallas_call
 
@@ -168,10 +174,25 @@ def test_tpu_kernels_of_real_models_fit_a_v5es_memories(tmp_path, monkeypatch, n
         return run
 
     monkeypatch.setattr(pl, "pallas_call", spy)
-    rewritten = compiler_for(write_program(tmp_path, name), "tpu").rewrite(PREFILL)
+    write, shape = (
+        (write_program, PREFILL) if name in MODELS else (write_encoder_program, LONG_TEXTS)
+    )
+    rewritten = compiler_for(write(tmp_path, name), "tpu").rewrite(shape)
     assert not rewritten.outcomes[pipeline.KERNEL_PASS].left
     vmem, smem = np.max(calls, axis=0)
     assert 1 << 20 < vmem <= 16 << 20 and 0 < smem <= 512 << 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STORED)
+def test_quantised_weights_and_adapters_lower_for_two_tpus(tmp_path, name):
+    adapters = llama_adapters() if "llama" in name else ()
+    path = write_program(tmp_path, name, STORED[name])
+    options = {"tensor_parallel_size": 2, "lora_modules": adapters}
+    outcomes = compiler_for(path, "tpu", **options).rewrite(PREFILL).outcomes
+    lowered = outcomes[pipeline.KERNEL_PASS]
+    assert lowered.left and all("XLA widens them" in why for why in lowered.left)
+    assert outcomes["add_adapters"].changes if adapters else Op.ROUTED_EXPERTS in lowered.kernels
 
 
 def devices_with(*statistics):

@@ -7,6 +7,7 @@ from hloserve.hlo_tools.ops import Mark, Op
 from tests.kernels.harness import Kernel, reference_of
 
 STARTS = np.array([0, 1, 20, 221, 230, 230], np.int32)
+MASKS = [(0, False), (7, False), (100, True)]  # the window, and whether it is causal
 
 
 def by_hand(q, k, v, window, causal):
@@ -20,20 +21,27 @@ def by_hand(q, k, v, window, causal):
     return out
 
 
-@pytest.mark.parametrize(("window", "causal"), [(0, False), (7, False), (100, True)])
-def test_self_attention_is_right_and_keeps_requests_apart(build, window, causal):
+def check_self_attention(make_kernel, window, causal, tolerance=1e-5):
     random = np.random.default_rng(0)
     q, k, v = (random.normal(size=(233, heads, 13)).astype(np.float32) for heads in (4, 2, 2))
     k[0] = v[0] = np.nan
     mark = Mark(Op.SELF_ATTENTION, attributes={"scale": 0.3, "window": window, "causal": causal})
-    kernel, expected = Kernel(mark, [q, k, v, STARTS], build), by_hand(q, k, v, window, causal)
+    kernel = make_kernel(mark, [q, k, v, STARTS])
     actual = kernel(q, k, v, STARTS)
-    np.testing.assert_allclose(actual, expected, atol=1e-5)
-    if build == "baseline":
-        np.testing.assert_allclose(reference_of(mark)(q, k, v, STARTS), expected, atol=1e-5)
+    np.testing.assert_allclose(actual, by_hand(q, k, v, window, causal), atol=tolerance)
     moved = (np.roll(x, -20, axis=0) for x in (q, k, v))
     alone = kernel(*moved, np.array([0, *[201] * 5], np.int32))
     np.testing.assert_array_equal(alone[:201], actual[20:221])
+
+
+@pytest.mark.parametrize(("window", "causal"), MASKS)
+def test_self_attention_is_right_and_keeps_requests_apart(build, window, causal):
+    check_self_attention(lambda mark, operands: Kernel(mark, operands, build), window, causal)
+
+
+@pytest.mark.parametrize(("window", "causal"), MASKS)
+def test_the_reference_is_right_and_keeps_requests_apart(window, causal):
+    check_self_attention(lambda mark, _: reference_of(mark), window, causal)
 
 
 @pytest.mark.parametrize("mean", [True, False])

@@ -70,7 +70,7 @@ def test_an_8_bit_file_has_a_4_bit_copy_to_draft_from(tmp_path):
 
 
 @SLOW
-def test_an_accelerator_leaves_quantised_matmuls_to_their_reference(pair):
+def test_an_accelerator_warns_that_it_widens_quantised_matrices(pair):
     program = load_program(resolve_bundle(str(pair[0])))
     options = dataclasses.replace(OPTIONS, platform="tpu")
     compiler = Compiler(program, options, SessionConfig.from_program(program, options))

@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from hloserve import LLM, SamplingParams
 from hloserve.hlo_tools import SessionOptions, load_program
 from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.models.resolve import resolve_bundle
@@ -16,9 +18,12 @@ from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.execution.compiler import Compiler
 from hloserve.runtime.execution.session import Session
 from tests.checkpoints import write_checkpoint
+from tests.encoders import MEAN, write_modules
 from tests.families import FAMILIES, write_family
 from tests.gguf_files import write_pair
+from tests.models.encoders.test_encoders import DECODER, MODERN, TEXTS, saved
 from tests.models.greedy import greedy
+from tests.serving.test_adapters import FIRST, FIRST_TERMS, write_adapter
 
 PROMPT = list(range(30, 100))
 HEADS = {
@@ -113,6 +118,60 @@ def test_each_kind_of_layer_splits_and_gathers_little(tmp_path):
     found = on_devices(2, "compare_all", str(tmp_path), families)
     assert {family: error for family, (error, _) in found.items() if not error < 2e-3} == {}
     assert {family: found[family][1] for family in gathers} == gathers
+
+
+def encode(folders):
+    """Runs in the other process. Each model's outputs, on one device and then on two."""
+    found = []
+    for folder, count in product(folders, (1, 2)):
+        with LLM(folder, tensor_parallel_size=count, max_num_batched_tokens=200) as llm:
+            if folder.endswith("Model"):
+                outputs = [list(map(float, each.embedding)) for each in llm.embed(TEXTS)]
+            else:
+                outputs = [each.score for each in llm.score("why", TEXTS)]
+            found.append(outputs)
+    return found
+
+
+@pytest.mark.slow
+def test_embedders_and_rerankers_split(tmp_path):
+    models = {
+        "BertModel": {},
+        "Qwen3Model": DECODER,
+        "ModernBertForSequenceClassification": MODERN | {"num_labels": 1},
+    }
+    for name, settings in models.items():
+        saved(tmp_path / name, name, **settings)
+        if name.endswith("Model"):
+            write_modules(tmp_path / name, MEAN)
+    found = on_devices(2, "encode", [str(tmp_path / name) for name in models])
+    for name, whole, split in zip(models, found[::2], found[1::2], strict=True):
+        np.testing.assert_allclose(split, whole, atol=1e-5)
+        rewrite(resolve_bundle(str(tmp_path / name)), 2, tmp_path / "dump")
+        text = (tmp_path / "dump/03-shard.mlir").read_text()
+        assert "all_gather" not in text and text.count("all_reduce") == 1 + 2 * 2
+
+
+def score_with_adapter(models, adapter):
+    """Runs in the other process."""
+    options = {"lora_modules": {"a": adapter}, "speculative": "off", "num_blocks": 8}
+    params, found = SamplingParams(max_tokens=1, prompt_logprobs=0), []
+    for model, count in product(models, (1, 2)):
+        with LLM(model, tensor_parallel_size=count, max_num_batched_tokens=24, **options) as llm:
+            results = llm.generate([list(range(10))] * 2, params, lora=[None, "a"])
+        found.append([[p.logprob for p in each.prompt_logprobs[1:]] for each in results])
+    return found
+
+
+@pytest.mark.slow
+def test_adapters_split_with_their_linears_be_those_plain_or_quantised(tmp_path):
+    file, checkpoint = write_pair(tmp_path, "qwen3", {}, usual="Q8_0")
+    write_adapter(tmp_path / "adapter", checkpoint, FIRST, FIRST_TERMS)
+    models = [str(checkpoint), str(file)]
+    found = np.array(on_devices(2, "score_with_adapter", models, str(tmp_path / "adapter")))
+    for whole, split, tolerance in zip(found[::2], found[1::2], (5e-3, 0.1), strict=True):
+        base, adapted = whole
+        assert np.abs(split - whole).mean() < tolerance < np.abs(base - adapted).mean() / 3
 
 
 def rewrite(bundle, count, dump=None):
