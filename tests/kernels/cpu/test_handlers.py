@@ -7,7 +7,7 @@ import pytest
 from hloserve.kernels.cpu.library import Codec, load_library
 
 LINEAR = {"matrix": 0, "next": 0, "norm": -1, "bias": -1, "activation": 0, "epsilon": np.float32(0)}
-LINEAR |= {"ungated": 0}
+LINEAR |= {"ungated": 0, "terms": -1}
 ATTENTION = {"q_offset": 0, "k_offset": 0, "v_offset": 0, "q_norm": -1, "k_norm": -1, "window": 0}
 ATTENTION |= {
     "epsilon": np.float32(0),
