@@ -132,8 +132,11 @@ def _resolve_roles(
 ) -> tuple[dict[Role, Parameter], list[Parameter]]:
     """Returns the roles, and the parameters that a violation already covers."""
     roles, unnamed, disputed = {}, [], []
+    by_name: dict[str, list[Parameter]] = {}
+    for parameter in parameters:
+        by_name.setdefault(last_component(parameter.name or ""), []).append(parameter)
     for role in Role:
-        named = [p for p in parameters if last_component(p.name or "") == role]
+        named = by_name.get(role, [])
         if not named:
             unnamed += [] if role in OPTIONAL_ROLES else [role]
         elif len(named) > 1:
