@@ -11,7 +11,7 @@ from hloserve.common.errors import HloserveError
 from hloserve.serving.dialects.reply_parser import ToolUse
 from hloserve.serving.grammar.reply_grammar import loosenings, reply_grammar
 from hloserve.serving.grammar.structured_outputs import StructuredOutputs
-from hloserve.serving.grammar.trial import first_line, try_grammar
+from hloserve.serving.grammar.trial import Trials, first_line
 from hloserve.serving.prompt.preparation import NewGrammar, Preparation
 from hloserve.serving.prompt.prompts import ChatPrompt
 from hloserve.serving.text.tokenizer import Tokenizer
@@ -82,6 +82,7 @@ class GrammarCompiler:
         )
         self._vocabulary: llguidance.LLTokenizer | None = None
         self._vocabulary_lock, self._cache_lock = threading.Lock(), threading.Lock()
+        self._trials = Trials()
         self._cache: dict[str, Matcher | str] = {}  # or why not; the latest used comes last
 
     def compile_reply(
@@ -117,7 +118,7 @@ class GrammarCompiler:
         if not preparation.may_compile:
             raise NewGrammar
         try:
-            grammar = try_grammar(grammar, preparation.on_abandon)
+            grammar = self._trials.run(grammar, preparation.on_abandon)
         except ValueError as error:
             preparation.check_wanted()  # a trial that was ended says nothing of the grammar
             return str(error) or "it is not valid"

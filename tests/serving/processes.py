@@ -15,6 +15,8 @@ from functools import cached_property
 from http.client import HTTPConnection
 from pathlib import Path
 
+import psutil
+
 HLOSERVE = [sys.executable, "-m", "hloserve.cli.main"]
 KEY = "a-key-for-tests"
 
@@ -25,6 +27,18 @@ def wait_until(condition, timeout_s=120):
         assert time.monotonic() < deadline_s, "gave up waiting"
         time.sleep(0.02)
     return result
+
+
+def trial_processes():
+    """Those that try this process's grammars, and are alive."""
+    alive = (each for each in psutil.Process().children() if each.status() != psutil.STATUS_ZOMBIE)
+    return [each for each in alive if "trial.py" in "".join(each.cmdline())]
+
+
+def end_idle_trials():
+    for process in trial_processes():
+        process.kill()
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # its owner collects it
 
 
 def free_port(count=1):

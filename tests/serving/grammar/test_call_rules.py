@@ -1,4 +1,4 @@
-"""Each row's grammar against its parser. These skip the trial, which costs a process each."""
+"""Each row's grammar against its parser. These skip the trial, which needs a process."""
 
 import json
 import random

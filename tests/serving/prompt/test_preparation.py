@@ -10,7 +10,7 @@ import pytest
 from hloserve import Chat, HloserveError, SamplingParams
 from hloserve.runtime.requests import request
 from hloserve.serving.prompt.preparation import Preparation
-from tests.serving.processes import wait_until
+from tests.serving.processes import end_idle_trials, wait_until
 
 USER = {"role": "user", "content": "Hi"}
 
@@ -86,6 +86,7 @@ def test_request_abandoned_as_it_is_submitted_is_aborted(llm):
 
 def test_new_grammars_delay_no_cached_one_and_stop_when_abandoned(llm, monkeypatch):
     llm.generate("a", choice("cached"))
+    end_idle_trials()
     trials, popen = [], subprocess.Popen
 
     def endless(_, **options):
