@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
 
 from hloserve.common.errors import HloserveError
+from hloserve.common.paths import user_path
 
 _MAX_FLAGFILE_BYTES = 2**20
 _MAX_FLAGFILE_DEPTH = 4
@@ -42,7 +42,7 @@ def normalize(arguments: Iterable[str], takes_value: Collection[str]) -> Iterato
 def _read_flagfile(path: str) -> Iterator[str]:
     """One flag a line. A line may also be as it stood in a shell: indented, quoted or continued."""
     try:
-        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+        with user_path(path).open(encoding="utf-8-sig") as file:
             text = file.read(_MAX_FLAGFILE_BYTES + 1)
     except OSError as error:
         raise HloserveError(f"cannot read the flag file {path!r}: {error.strerror}") from None

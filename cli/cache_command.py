@@ -2,12 +2,12 @@
 
 import time
 from collections import Counter
-from pathlib import Path
 
 from absl import flags
 
 from hloserve.common.cache import ArtifactCache, CacheEntry
 from hloserve.common.errors import HloserveError
+from hloserve.common.paths import user_path
 
 
 def run(values: flags.FlagValues) -> None:
@@ -34,7 +34,7 @@ def run(values: flags.FlagValues) -> None:
 
 def _label(cache: ArtifactCache, model: str) -> str:
     """A path may be relative, and may be gone."""
-    path, labels = Path(model).expanduser(), {entry.label for entry in cache.entries()}
+    path, labels = user_path(model), {entry.label for entry in cache.entries()}
     for name in (model, str(path.parent.resolve() / path.name), str(path.resolve())):
         if name in labels:
             return name

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,6 @@ from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime.execution import sizing
 from hloserve.runtime.execution.compiler import Compiler
 
-_LISTED_OF_A_KIND = 4  # the table shortens long runs of KV buffers and weights; JSON has them all
-
 
 def run(path: Path, options: SessionOptions, as_json: bool, dump: Path | None) -> None:
     """Prints all that can be known, and then raises if the program cannot be served."""
@@ -32,7 +29,7 @@ def run(path: Path, options: SessionOptions, as_json: bool, dump: Path | None) -
         report["error"] = str(error)
         raise
     finally:
-        print(json.dumps(report, indent=2)) if as_json else _print_tables(report)
+        _show(report, as_json)
 
 
 def describe_running(
@@ -43,6 +40,14 @@ def describe_running(
     report: dict[str, Any] = {"parameters": _parameters(program)}
     _describe_passes(report, program, options, config, None)
     return report
+
+
+def _show(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        return print(json.dumps(report, indent=2))
+    from hloserve.cli.inspect_tables import print_tables  # `serve` need not wait for rich
+
+    return print_tables(report)
 
 
 def _parameters(program: Program) -> list[dict[str, Any]]:
@@ -95,77 +100,3 @@ def _fields(config: SessionConfig) -> dict[str, Any]:
     derived: tuple[str, ...] = ("request_distribution_index", "num_layers", "full_batch_size")
     derived += ("num_blocks", "pool_bytes")
     return {name: getattr(config, name) for name in derived} | dataclasses.asdict(config)
-
-
-def _print_tables(report: dict[str, Any]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    def show(title: str, columns: list[str], rows: list[list[Any]]) -> None:
-        table = Table(title=title, title_justify="left", box=None, pad_edge=False)
-        for column in columns:
-            table.add_column(column, overflow="fold")
-        for row in rows:  # names come from the program, so they must not act as markup or escapes
-            table.add_row(
-                *(Text(repr(cell)[1:-1] if isinstance(cell, str) else str(cell)) for cell in row)
-            )
-        if rows:
-            Console().print(table, "")
-
-    show("Parameters", ["index", "role", "type", "name"], _parameter_rows(report["parameters"]))
-    hidden: tuple[str, ...] = (
-        "program",
-        "parameters",
-        "passes",
-        "warnings",
-        "error",
-        "role_indices",
-    )
-    hidden += ("regions", "plain_ops")
-    settings = [[name, _brief(value)] for name, value in report.items() if name not in hidden]
-    show("Session", ["setting", "value"], settings)
-    rows = []
-    for step in report.get("passes", []):
-        lines = [f"{count} × {what}" for what, count in step["changes"].items()]
-        lines += [f"left {count} × {why}" for why, count in step["left"].items()]
-        rows += [[step["name"] * (i == 0), line] for i, line in enumerate(lines or ["no change"])]
-    show("Passes", ["pass", "effect"], rows)
-    regions = Counter(
-        (", ".join(region["sources"]), ", ".join(f"{n} {op}" for op, n in region["ops"].items()))
-        for region in report.get("regions", [])
-    )
-    show("Regions compiled for one row", ["count", "source", "ops"], _counted(regions))
-    plain = Counter(
-        (op["source"] or "", op["op"], op["reason"]) for op in report.get("plain_ops", [])
-    )
-    show("Ops on the whole batch", ["count", "source", "op", "reason"], _counted(plain))
-    show("Warnings", [""], [[warning] for warning in report.get("warnings", [])])
-
-
-def _counted(rows: Counter[Any]) -> list[list[Any]]:
-    """Each layer repeats the same lines."""
-    return [[count, *row] for row, count in rows.items()]
-
-
-def _parameter_rows(parameters: list[dict[str, Any]]) -> list[list[Any]]:
-    rows = []
-    for role in dict.fromkeys(p["role"] for p in parameters):
-        group = [p for p in parameters if p["role"] == role]
-        listed = group if role == "unresolved" else group[:_LISTED_OF_A_KIND]
-        rows += [[p["index"], role, p["type"], p["name"] or ""] for p in listed]
-        if len(group) > len(listed):
-            rows.append(["…", role, "", f"and {len(group) - len(listed)} more"])
-    return rows
-
-
-def _brief(value: Any) -> Any:
-    if isinstance(value, dict):
-        return ", ".join(f"{count} {name}" for name, count in value.items())
-    if not isinstance(value, tuple):
-        return value
-    return (
-        f"{value[0]} in every layer"
-        if len(value) > 1 and len(set(value)) == 1
-        else ", ".join(map(str, value))
-    )

@@ -4,7 +4,6 @@ import importlib
 import os
 import signal
 import sys
-from pathlib import Path
 
 from absl import app, flags
 
@@ -14,6 +13,7 @@ from hloserve.cli.commands import COMMANDS, command_help, overview, parse_flags
 from hloserve.cli.flags import SESSION
 from hloserve.cli.logs import log_for_a_person
 from hloserve.common.errors import HloserveError
+from hloserve.common.paths import user_path
 from hloserve.hlo_tools.options import SessionOptions
 
 _HELP = {"help", "-h", "-help", "--help", "--helpshort", "--helpfull"}
@@ -56,9 +56,9 @@ def launch(arguments: list[str]) -> int:
     values = parse_flags(name, arguments)
     module = importlib.import_module(f"hloserve.cli.{name}_command")
     if name == "inspect":
-        dump = Path(values.dump) if values.dump else None
+        dump = user_path(values.dump) if values.dump else None
         options = SessionOptions(**SESSION.given(values))
-        return module.run(Path(values.program), options, bool(values.json), dump) or 0
+        return module.run(user_path(values.program), options, bool(values.json), dump) or 0
     return module.run(values) or 0
 
 

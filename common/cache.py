@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from hloserve.common.errors import HloserveError
 from hloserve.common.locks import locked
+from hloserve.common.paths import user_path
 
 DEFAULT_MAX_GB = 50
 
@@ -99,7 +100,7 @@ class ArtifactCache:
     """The cache at $HLOSERVE_CACHE_DIR, of at most $HLOSERVE_CACHE_MAX_GB."""
 
     def __init__(self, root: Path | None = None, max_bytes: int | None = None) -> None:
-        self.root = (root or _default_root()).expanduser().absolute()
+        self.root = user_path(root or _default_root()).absolute()
         self.max_bytes = _default_max_bytes() if max_bytes is None else max_bytes
 
     def find(self, kind: str, key: str) -> Path | None:

@@ -1,6 +1,7 @@
 """File locks. The kernel drops one when its process dies, so none is ever stale."""
 
 import fcntl
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,14 +16,12 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[N
     """
     access, mode = (os.O_RDONLY, fcntl.LOCK_SH) if shared else (os.O_RDWR, fcntl.LOCK_EX)
     while True:
-        descriptor = os.open(path, access | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(descriptor, mode if wait else mode | fcntl.LOCK_NB)
-            if _is_named(descriptor, path):
+        # A file closes itself, even after the interpreter has emptied this module.
+        with io.FileIO(os.open(path, access | os.O_CREAT, 0o666)) as file:
+            fcntl.flock(file, mode if wait else mode | fcntl.LOCK_NB)
+            if _is_named(file.fileno(), path):
                 yield
                 return
-        finally:
-            os.close(descriptor)
 
 
 def _is_named(descriptor: int, path: Path) -> bool:

@@ -58,6 +58,8 @@ class Adapter:
 
 
 def _check(settings: Mapping[str, Any]) -> None:
+    if not isinstance(scales_by_root := settings.get("use_rslora", False), bool):
+        raise HloserveError(f"use_rslora is {scales_by_root!r:.40}; it must be true or false")
     wrong = [
         name
         for name, value in settings.items()
@@ -99,4 +101,7 @@ def _setting(settings: Mapping[str, Any], name: str, patterns: str, module: str)
     """A pattern is matched against the end of a module's name, and the first one wins."""
     own = dict(settings.get(patterns, {}))
     found = (own[key] for key in own if re.fullmatch(rf"(.*\.)?({key})", module))
-    return next(found, settings.get(name, 8))
+    value = next(found, settings.get(name, 8))
+    if type(value) not in (int, float) or not math.isfinite(value):
+        raise HloserveError(f"{name} or {patterns} has {value!r:.40}; it must be a number")
+    return value

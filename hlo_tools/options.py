@@ -44,6 +44,10 @@ class SessionOptions:
                     raise HloserveError(f"{name} is {value!r}; choose one of {known}")
             elif value is not None and (type(value) is not int or value < 1):
                 raise HloserveError(f"{name} is {value!r}; it must be a whole number, at least 1")
+        if self.tensor_parallel_size is None:
+            raise HloserveError("tensor_parallel_size is None; give a number, or leave it out")
+        if isinstance(names := self.disable_passes, str):
+            raise HloserveError(f"disable_passes is {names!r}; give a list of names")
         if self.kv_cache_memory_bytes and (self.num_blocks or self.kv_cache_batch_size):
             raise HloserveError(
                 "kv_cache_memory_bytes sizes the KV pool, as num_blocks and kv_cache_batch_size "

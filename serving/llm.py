@@ -3,11 +3,11 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from hloserve.common.cache import Holder
 from hloserve.common.errors import HloserveError
+from hloserve.common.paths import user_path
 from hloserve.models.resolve import resolve_bundle
 from hloserve.serving.generation import Generation, Lora, Params, Priority, Prompts, as_batch
 from hloserve.serving.prompt.messages import Message
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 class LLM:
     """A model on its own engine. Calls from any number of threads or tasks are batched together.
 
-    `model` is a Hugging Face id, a checkpoint folder or a bundle. `options` are the fields of
-    `SessionOptions` and `EngineOptions`, which are also the command line's flags.
+    `model` is a Hugging Face id, a checkpoint folder, a GGUF file or a bundle. `options` are the
+    fields of `SessionOptions` and `EngineOptions`, which are also the command line's flags.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class LLM:
             options["lora_modules"] = read_adapters(lora_modules)
         session_options, engine_options = split_options(options)
         engine_options.check_role(session_options.role)
-        template = Path(chat_template).expanduser() if chat_template else None
+        template = user_path(chat_template) if chat_template else None
 
         def load() -> Started:
             bundle = resolve_bundle(os.fspath(model), session_options.block_size, revision)

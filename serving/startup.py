@@ -65,6 +65,8 @@ def _start_decoder(
 ) -> Started:
     if draft := engine_options.draft_model:
         draft = resolve_bundle(os.fspath(draft))
+        if (draft / ENCODING_FILE).exists():
+            raise HloserveError("draft_model embeds or scores texts; give a model that generates")
         engine_options = replace(engine_options, draft_model=draft)
     with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
         loading = pool.submit(TextModel.load, bundle, template)

@@ -1,5 +1,8 @@
 """The manual's examples run as they are written, and its links lead somewhere."""
 
+import importlib
+import json
+import pkgutil
 import re
 import shlex
 import subprocess
@@ -7,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from hloserve.cli.arguments import expand_flagfiles
+from hloserve.cli.batch.columns import read_request
 from hloserve.cli.commands import COMMANDS, parse_flags
 from hloserve.cli.main import launch
 from tests.serving.processes import KEY, Server
@@ -74,6 +79,28 @@ def test_command_examples_use_flags_that_exist(words):
     name, *arguments = words
     assert name in COMMANDS
     parse_flags(name, arguments)
+
+
+def test_the_flag_file_and_the_batch_file_are_read(tmp_path):
+    (flags,), (lines,) = blocks("docs/cli.md", "text"), blocks("docs/cli.md", "json")
+    (path := tmp_path / "smol.flags").write_text(flags)
+    assert parse_flags("serve", list(expand_flagfiles([f"--flagfile={path}"]))).max_model_len
+    for line in lines.splitlines():
+        assert read_request(json.loads(line), {}).sampling_params()
+
+
+def test_every_benchmark_that_a_page_names_can_be_imported():
+    named = set(re.findall(r"[`.](\w+)\b", "".join(PAGES.values())))
+    found = {module.name for module in pkgutil.iter_modules([str(ROOT / "benchmarks")])}
+    assert set(re.findall(r"-m benchmarks\.([a-z_]+)", "".join(PAGES.values()))) <= found
+    for name in named & found:
+        is_package = (ROOT / "benchmarks" / name).is_dir()
+        assert importlib.import_module(f"benchmarks.{name}{'.__main__' * is_package}").main
+
+
+def test_the_readme_has_its_picture():
+    (target,) = re.findall(r'<img src="(.*?)"', PAGES["README.md"])
+    assert (ROOT / target).stat().st_size < 100_000
 
 
 @pytest.mark.parametrize("page", PAGES)

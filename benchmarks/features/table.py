@@ -6,13 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from benchmarks.chat_turns import WORDS
 from benchmarks.features.chats import Chats
 from benchmarks.features.files import ADAPTERS
 from benchmarks.features.rig import Body, Load
 from benchmarks.features.starts import Start
 from benchmarks.features.texts import Texts
-
-_WORDS = "the ship sailed west on a calm day while its crew mended sails and counted stores".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Feature:
 
 
 def words(count: int, seed: int = 0) -> str:
-    return " ".join(random.Random(seed).choices(_WORDS, k=count))
+    return " ".join(random.Random(seed).choices(WORDS, k=count))
 
 
 def questions(count: int = 1, length: int = 8) -> list[list[Body]]:
@@ -36,7 +35,7 @@ def history(turns: int) -> list[list[Body]]:
 
 
 def record(fields: int) -> Body:
-    names = [f"{_WORDS[index % len(_WORDS)]}_{index}" for index in range(fields)]
+    names = [f"{WORDS[index % len(WORDS)]}_{index}" for index in range(fields)]
     properties = {name: {"type": "string"} for name in names}
     return {"type": "object", "properties": properties, "required": names}
 

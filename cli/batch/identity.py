@@ -7,6 +7,7 @@ import xxhash
 from absl import flags
 
 from hloserve.cli.flags import SAMPLING
+from hloserve.common.paths import user_path
 from hloserve.common.text_files import read_text
 from hloserve.hlo_tools.contract import ENCODING_FILE, PROGRAM_FILES
 from hloserve.hlo_tools.manifest import Manifest, file_checksum
@@ -26,7 +27,7 @@ def job_hash(bundle: Path, values: flags.FlagValues) -> str:
     facts = [
         {path.name: file_checksum(path) for path in paths},
         Manifest.read(bundle).tensors or _weights_hash(bundle),
-        values.chat_template and read_text(Path(values.chat_template).expanduser()),
+        values.chat_template and read_text(user_path(values.chat_template)),
         SAMPLING.given(values),
         {name: values[name].value for name in _DECIDING_FLAGS if values[name].value},
     ]

@@ -1,13 +1,13 @@
 """Reads the input of a batch job, one JSON value a line."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 import pydantic_core
 import xxhash
 
 from hloserve.common.errors import HloserveError
+from hloserve.common.paths import user_path
 from hloserve.serving.limits import MAX_BODY_BYTES
 
 
@@ -42,7 +42,7 @@ class Line(NamedTuple):
 def open_input(path: str) -> TextIO:
     try:
         # A line that is not UTF-8 fails alone, when it is parsed.
-        return Path(path).expanduser().open(encoding="utf-8-sig", errors="surrogateescape")
+        return user_path(path).open(encoding="utf-8-sig", errors="surrogateescape")
     except OSError as error:
         raise HloserveError(f"cannot read --input {path}: {error.strerror}") from None
 

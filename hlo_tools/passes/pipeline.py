@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.entry import read_signature
 from hloserve.hlo_tools.mlir import Module
@@ -71,6 +72,13 @@ def run_pipeline(bytecode: bytes, passes: Iterable[Pass], dump: Path | None = No
             if outcome.changes:
                 mlir.remove_unused(module)
             if dump is not None:
-                dump.mkdir(parents=True, exist_ok=True)
-                (dump / f"{number:02}-{step.name}.mlir").write_text(mlir.to_text(module))
+                _write(module, dump / f"{number:02}-{step.name}.mlir")
         return Rewritten(mlir.to_bytecode(module), read_signature(module), outcomes)
+
+
+def _write(module: Module, path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(mlir.to_text(module))
+    except OSError as error:
+        raise HloserveError(f"cannot write {path}: {error.strerror}; dump elsewhere") from None

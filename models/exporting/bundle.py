@@ -13,6 +13,7 @@ from rich.console import Console
 
 from hloserve.common.errors import HloserveError
 from hloserve.common.locks import locked
+from hloserve.common.paths import user_path
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.contract import (
     BORROWED_FILE,
@@ -108,7 +109,7 @@ def _write_weights(
 def staged(output: Path) -> Iterator[Path]:
     """Yields an empty folder that becomes `output` if the block succeeds."""
     try:
-        output = output.expanduser().resolve()
+        output = user_path(output).resolve()
         _clean_up_killed_exports(output.parent)
         _refuse_unrelated_files(output)
         if output == Path.cwd() or output.is_mount():

@@ -29,6 +29,8 @@ class EngineOptions:
     kv_host_gib: float | None = None  # for evicted blocks; by default 4, and 0 on the CPU
 
     def __post_init__(self) -> None:
+        if not isinstance(caching := self.enable_prefix_caching, bool):
+            raise HloserveError(f"enable_prefix_caching is {caching!r}; it must be true or false")
         if self.speculative not in (None, *SPECULATIVE):
             known = ", ".join(SPECULATIVE)
             raise HloserveError(f"speculative is {self.speculative!r}; choose one of {known}")

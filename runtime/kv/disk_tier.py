@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from hloserve.common.errors import HloserveError
+from hloserve.common.paths import user_path
 
 MAGIC = b"hloserve-block-1"  # then a checksum of the file's name and the block, then the block
 CHECKSUM_BYTES = 16
@@ -30,7 +31,7 @@ class DiskTier:
 
     def __init__(self, folder: Path, max_bytes: int, model: str, block_bytes: int) -> None:
         """`block_bytes` is the size of the largest kind of block."""
-        self._folder = _private_folder(Path(folder).expanduser())
+        self._folder = _private_folder(user_path(folder))
         self._max_bytes = max_bytes
         self._model = hashlib.sha256(model.encode()).digest()
         self._file_bytes = HEADER_BYTES + block_bytes

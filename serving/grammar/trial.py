@@ -1,4 +1,4 @@
-"""Compiles a grammar in a process of its own, before the server dares to.
+"""Compiles a grammar in a separate process, before the server dares to.
 
 llguidance bounds most of its work, but a long chain of rules overflows its stack, and some short
 patterns take minutes. Neither can be caught or stopped in a thread. This file is also that

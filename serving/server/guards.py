@@ -17,6 +17,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hloserve.serving.limits import MAX_BODY_BYTES, MAX_BODY_STRUCTURES, MAX_BODY_VALUES
+from hloserve.serving.server.errors import CLIENT_LEFT
 
 T = TypeVar("T")
 
@@ -117,6 +118,12 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T |
         working.cancel()
         watching.cancel()
     return None if working.cancelled() else working.result()
+
+
+async def json_reply(request: Request, work: Coroutine[Any, Any, bytes]) -> Response:
+    if (reply := await while_connected(request.receive, work)) is None:
+        raise HTTPException(CLIENT_LEFT, "the client has left")
+    return Response(reply, media_type="application/json")
 
 
 class Admission:

@@ -16,8 +16,8 @@ from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.prompt.prompts import Prompt
 from hloserve.serving.server.bodies import ModelBody, Object
 from hloserve.serving.server.defaults import Defaults
-from hloserve.serving.server.errors import CLIENT_LEFT, CodedError
-from hloserve.serving.server.guards import Admission, while_connected
+from hloserve.serving.server.errors import CodedError
+from hloserve.serving.server.guards import Admission, json_reply
 from hloserve.serving.server.metrics import Metrics
 
 T = TypeVar("T")
@@ -50,10 +50,7 @@ class Service:
 
     async def answer(self, work: Callable[[Preparation], Object], request: Request) -> Response:
         """For a request that needs no engine. The work stops if its client leaves."""
-        preparing = self.prepare(lambda preparation: to_json(work(preparation)), request)
-        if (reply := await while_connected(request.receive, preparing)) is None:
-            raise HTTPException(CLIENT_LEFT, "the client has left")
-        return Response(reply, media_type="application/json")
+        return await json_reply(request, self.prepare(lambda p: to_json(work(p)), request))
 
     def tokenize(self, prompt: Prompt, body: ModelBody, preparation: Preparation) -> list[int]:
         """The tokens that a generation would start from, even if they pass the context."""

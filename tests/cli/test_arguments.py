@@ -78,6 +78,8 @@ def test_flag_file_that_includes_itself_is_refused(tmp_path):
         (["generate", "m", "--prompt=a", "--quantization=int3"], "int8, int4"),
         (["generate", "m", "--input=missing.jsonl"], "missing.jsonl"),
         (["generate", "--flagfile=missing.flags"], "missing.flags"),
+        (["generate", "--flagfile=~$missing.flags"], "missing.flags"),
+        (["generate", "m", "--input=~$missing.jsonl"], "missing.jsonl"),
         (["cache", "purge"], "list or clear"),
     ],
 )

@@ -166,7 +166,8 @@ def test_exported_bundle_is_inspected_with_the_flags(run, tiny_checkpoint, tmp_p
     _, text = run("inspect", tmp_path / "b", "--json", "--max_tokens=7", f"--dump={tmp_path / 'd'}")
     report = json.loads(text)
     assert (report["block_size"], report["num_layers"], report["max_tokens"]) == (16, 2, 7)
-    assert list((tmp_path / "d").glob("*.mlir"))
+    with pytest.raises(HloserveError, match=r"cannot write .* dump elsewhere"):
+        run("inspect", tmp_path / "b", f"--dump={min((tmp_path / 'd').glob('*.mlir'))}")
 
 
 def test_bench_reports_speeds_percentiles_shares_and_kernels(run, tiny_bundle):

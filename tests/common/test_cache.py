@@ -157,3 +157,15 @@ def test_unusable_settings_name_their_variable(tmp_path, monkeypatch):
     monkeypatch.setenv("HLOSERVE_CACHE_MAX_GB", "lots")
     with pytest.raises(HloserveError, match="HLOSERVE_CACHE_MAX_GB is 'lots'"):
         ArtifactCache(tmp_path)
+
+
+def test_a_lock_that_is_still_held_at_exit_ends_in_silence(tmp_path):
+    script = """
+import pathlib, sys
+from hloserve.common import locks
+sys.kept = pathlib, locks  # so that `locks` is emptied first, while the lock is held
+pathlib.held = locks.locked(pathlib.Path(sys.argv[1]))
+pathlib.held.__enter__()
+"""
+    command = [sys.executable, "-c", script, tmp_path / "lock"]
+    assert subprocess.check_output(command, stderr=subprocess.STDOUT) == b""

@@ -64,6 +64,8 @@ def test_one_number_sizes_a_prefill_worker(derive, options, sizes):
         ({"max_num_seqs": 10**6}, "max_num_seqs is 1,000,000"),
         ({"max_num_seqs": 2, "full_batch_size": 3}, "give only one"),
         ({"num_blocks": 0}, "num_blocks is 0"),
+        ({"tensor_parallel_size": None}, "tensor_parallel_size is None"),
+        ({"disable_passes": "fuse_qkv"}, "give a list"),
         ({"platform": "rocm"}, "choose one of cpu, cuda, tpu"),
     ],
 )

@@ -8,14 +8,12 @@ from pathlib import Path
 
 import hloserve
 from hloserve.kernels.cpu.library import supported_builds
-from hloserve.serving.server.page.routes import FILES
 
 MODEL, PROMPT = sys.argv[1:]
 
 package = Path(hloserve.__file__).parent
 assert package.is_relative_to(sys.prefix), package
 assert (package / "py.typed").exists()
-assert all(path.is_file() for path in FILES.values()), "the chat page is missing"
 assert importlib.metadata.version("hloserve") == hloserve.__version__
 assert not any(map(importlib.util.find_spec, ("torch", "transformers")))
 
@@ -23,6 +21,8 @@ launcher = Path(sys.executable).with_name("hloserve")
 command = [launcher, "generate", f"--model={MODEL}", f"--prompt={PROMPT}", "--temperature=0"]
 text = subprocess.check_output([*command, "--max_tokens=16"], text=True)
 assert "Paris" in text, text
+serving = Path(__file__).with_name("check_serving.py")
+subprocess.check_call([sys.executable, "-I", serving, MODEL, PROMPT, launcher])
 
 with hloserve.LLM(MODEL) as llm, llm.session.profile() as seconds:
     llm.generate([PROMPT], hloserve.SamplingParams(max_tokens=2))

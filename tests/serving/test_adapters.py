@@ -154,6 +154,8 @@ def test_a_request_chooses_an_adapter_as_its_model(llm):
         ({"use_dora": True}, "use_dora"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"use_rslora": "false"}, "use_rslora is 'false'"),
+        ({"lora_alpha": "16"}, "lora_alpha or alpha_pattern has '16'"),
         ({"r": 5}, "of its rank, 5"),
         ({}, "changes lm_head.weight"),
     ],

@@ -43,6 +43,11 @@ def test_an_embedder_of_ones_own_gives_the_same_bits_in_any_crowd(llm):
     assert crowds == [alone * count for count in range(8)]
 
 
+def test_an_embedder_cannot_draft(bundle, tiny_bundle):
+    with pytest.raises(HloserveError, match="draft_model embeds or scores"):
+        LLM(tiny_bundle, draft_model=bundle)
+
+
 def test_a_query_passes_a_corpus_and_an_abandoned_corpus_stops(llm):
     preparation, before = Preparation(), llm.runner.stats().steps
     corpus = llm.retrieval("embed").embed(["a"] * 40_000, None, None, None, preparation)

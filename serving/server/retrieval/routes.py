@@ -6,11 +6,9 @@ from functools import partial
 from fastapi import FastAPI, Request
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from hloserve.serving.server.errors import CLIENT_LEFT
-from hloserve.serving.server.guards import while_connected
+from hloserve.serving.server.guards import json_reply
 from hloserve.serving.server.retrieval.schemas import REQUESTS, RetrievalRequest
 from hloserve.serving.server.service import Service
 
@@ -26,10 +24,7 @@ def _add_route(app: FastAPI, service: Service, path: str, kind: type[RetrievalRe
     async def retrieve(request: Request, body: RetrievalRequest) -> Response:
         service.check_alive()
         with service.admission.hold(1):
-            reply = await while_connected(request.receive, _answer(service, request, body))
-        if reply is None:
-            raise HTTPException(CLIENT_LEFT, "the client has left")
-        return Response(reply, media_type="application/json")
+            return await json_reply(request, _answer(service, request, body))
 
     retrieve.__annotations__["body"] = kind  # which FastAPI reads
     app.post(path)(retrieve)

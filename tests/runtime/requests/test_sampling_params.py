@@ -59,6 +59,7 @@ def test_defaults_fill_only_what_is_unset():
         ("both", {"kv_address": "127.0.0.1:0"}, "serves no blocks"),
         ("both", {"speculative": "eagle"}, "speculative"),
         ("both", {"speculative": "ngram", "draft_model": "x"}, "only one"),
+        ("both", {"enable_prefix_caching": "false"}, "true or false"),
         ("both", {"kv_lease_s": 0}, "kv_lease_s"),
         ("both", {"kv_cache_dir": "x", "enable_prefix_caching": False}, "kv_cache_dir"),
     ],
