@@ -1,6 +1,5 @@
 """The manual's examples run as they are written, and its links lead somewhere."""
 
-import importlib
 import json
 import pkgutil
 import re
@@ -10,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.features.rig import WAYS
+from benchmarks.features.table import FEATURES
 from hloserve.cli.arguments import expand_flagfiles
 from hloserve.cli.batch.columns import read_request
 from hloserve.cli.commands import COMMANDS, parse_flags
@@ -89,13 +90,14 @@ def test_the_flag_file_and_the_batch_file_are_read(tmp_path):
         assert read_request(json.loads(line), {}).sampling_params()
 
 
-def test_every_benchmark_that_a_page_names_can_be_imported():
-    named = set(re.findall(r"[`.](\w+)\b", "".join(PAGES.values())))
+def test_benchmarks_exist_and_each_timed_feature_has_its_rows():
     found = {module.name for module in pkgutil.iter_modules([str(ROOT / "benchmarks")])}
     assert set(re.findall(r"-m benchmarks\.([a-z_]+)", "".join(PAGES.values()))) <= found
-    for name in named & found:
-        is_package = (ROOT / "benchmarks" / name).is_dir()
-        assert importlib.import_module(f"benchmarks.{name}{'.__main__' * is_package}").main
+    for name, feature in FEATURES.items():
+        assert {"Engine"} < set(feature.make(feature.size).ways) <= set(WAYS)
+        assert (
+            f"| `{name}` | {feature.input.format(feature.size)} |" in PAGES["docs/performance.md"]
+        )
 
 
 def test_the_readme_has_its_picture():
