@@ -5,8 +5,9 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from hloserve.runtime.scheduling.block_pool import BlockPool
+from hloserve.hlo_tools.contract import CacheKind
 from hloserve.runtime.scheduling.budget import StepLimits
+from hloserve.runtime.scheduling.keepers import make_keepers
 from hloserve.runtime.scheduling.prefix_cache import root_hash
 from hloserve.runtime.scheduling.scheduler import Scheduler
 from hloserve.runtime.scheduling.sequence import TokenSequence
@@ -17,7 +18,7 @@ QUEUES, ROUNDS, STEPS = (1_000, 10_000), 10, 300
 
 def step_times(num_waiting: int) -> Iterator[float]:
     """Each finished request is replaced, and so is one aborted from the queue at each step."""
-    scheduler = Scheduler(StepLimits(16, 512, 16, 16), BlockPool(600))
+    scheduler = Scheduler(StepLimits(16, 512, 16, 16), make_keepers({CacheKind.PAGED: 600}, 16))
     rng = random.Random(0)
 
     def arrival() -> TokenSequence:
