@@ -65,6 +65,7 @@ def interpret(platform, monkeypatch, tmp_path):
 @pytest.mark.slow
 def test_an_encoder_gives_the_cpus_vectors(platform, monkeypatch, tmp_path):
     bundle = export_own(tmp_path)
+    monkeypatch.setattr(sizing, "smaller_steps", lambda *_: [])  # each takes seconds to compile
 
     def embed():
         with LLM(bundle, platform="cpu", max_num_batched_tokens=128) as llm:
