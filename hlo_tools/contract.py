@@ -9,6 +9,8 @@ BORROWED_FILE = "borrowed.json"  # only in the cache: the weights that stay in t
 PROGRAM_FILES = ("program.mlirbc", "program.mlir", "program.hlo", "program.hlo.pb")
 ENCODING_FILE = "encoding.json"  # how an encoder's texts become its input
 DRAFT_FILE = "draft.mlirbc"  # a second program over the same weights: a multi-token head
+VISION_FILE = "vision.mlirbc"  # another: an encoder of an image's tiles
+IMAGE_LAYOUT_FILE = "vision.json"  # how an image becomes those, and their place in a prompt
 
 NAME_ATTRIBUTE = "hloserve.name"  # a string on an entry parameter; wins over its location
 # Fields of `Signature` that a module states, each as the attribute `hloserve.NAME`.
@@ -35,6 +37,12 @@ class Role(enum.StrEnum):
     INPUT_EMBEDS = "input_embeds"
     TOKEN_TYPE_IDS = "token_type_ids"
     ADAPTER_IDS = "adapter_ids"  # which a pass adds
+    # Of a step that reads images.
+    EMBEDS_MASK = "embeds_mask"
+    ROPE_POSITIONS = "rope_positions"
+    # Of a vision program.
+    IMAGE_PLACES = "image_places"
+    PATCH_START_LOC = "patch_start_loc"
 
 
 class Result(enum.StrEnum):
@@ -69,7 +77,8 @@ CACHE_NAMES = {
     CacheKind.STATE: "state_caches",
 }
 OPTIONAL_ROLES = frozenset([Role.INPUT_EMBEDS, Role.TOKEN_TYPE_IDS, Role.ADAPTER_IDS]).union(
-    *CACHE_ROLES.values()
+    [Role.EMBEDS_MASK, Role.ROPE_POSITIONS, Role.IMAGE_PLACES, Role.PATCH_START_LOC],
+    *CACHE_ROLES.values(),
 )
 MAX_DRAFT_SLOTS = 8  # that one step's drafts may take, since each evicts a saved state
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.bundle import WeightsFile, find_program
-from hloserve.hlo_tools.contract import DRAFT_FILE, WEIGHTS_FILE
+from hloserve.hlo_tools.contract import WEIGHTS_FILE
 from hloserve.hlo_tools.entry import read_signature, write_parameters
 from hloserve.hlo_tools.signature import Signature
 
@@ -40,18 +40,18 @@ class Program:
         return hashlib.sha256(self.path.read_bytes()).digest()
 
 
-def load_program(path: str | os.PathLike[str], draft: bool = False) -> Program:
+def load_program(path: str | os.PathLike[str], part: str | None = None) -> Program:
     """Reads a bundle, or a bare `.mlirbc`, `.mlir`, `.hlo`, `.txt` (HLO text) or `.pb` file.
 
-    With `draft`, it reads a bundle's second program.
+    `part` names the file of another of a bundle's programs.
     """
     path = Path(path)
     try:
         if path.is_dir():
             file, manifest = find_program(path)
-            if draft:
-                manifest.check_file(DRAFT_FILE)
-            program = _read(path / DRAFT_FILE if draft else file)
+            if part:
+                manifest.check_file(part)
+            program = _read(path / part if part else file)
             weights = WeightsFile(path / WEIGHTS_FILE, manifest, program.bytecode)
             return replace(program, weights=weights)
         return _read(path)

@@ -25,6 +25,7 @@ def paged_attention(
     scale: float,
     window: int,
     soft_cap: float = 0,
+    mutual: bool = False,
 ) -> tuple[Array, Array]:
     """A pool of one side holds only the keys, which are then the values too."""
     num_tokens, num_heads, head_dim = q.shape
@@ -41,7 +42,8 @@ def paged_attention(
         count = jnp.minimum(end - slot, QUERY_TILE)
         tile = lax.dynamic_slice_in_dim(queries, slot, QUERY_TILE)
         first = seq_lens[row] - (end - slot)
-        mixed = _attend(tile, count, first, pool, tables, row, sinks, window, soft_cap)
+        seen = mutual_ends(seq_lens, distribution)[row] if mutual else None
+        mixed = _attend(tile, count, first, seen, pool, tables, row, sinks, window, soft_cap)
         output = lax.dynamic_update_slice_in_dim(output, mixed, slot, axis=0)
         return row + (slot + count == end), slot + count, output
 
@@ -71,6 +73,12 @@ def locate_tokens(
     return blocks, positions % block_size
 
 
+def mutual_ends(seq_lens: Array, distribution: Array) -> Array:
+    """The length of each request whose tokens of this step see each other, and 0 for the rest."""
+    rows = jnp.arange(seq_lens.shape[0])
+    return jnp.where((distribution[0] <= rows) & (rows < distribution[1]), seq_lens, 0)
+
+
 def saturate(x: Array, dtype: jnp.dtype) -> Array:
     largest = float(jnp.finfo(dtype).max)
     return jnp.clip(x, -largest, largest).astype(dtype)
@@ -84,6 +92,7 @@ def _attend(
     tile: Array,
     count: Array,
     first: Array,
+    mutual_end: Array | None,
     pool: Array,
     tables: Array,
     row: Array,
@@ -96,6 +105,7 @@ def _attend(
     span, last = blocks_at_once * pool.shape[1], pool.shape[2] - 1
     positions = (first + jnp.arange(QUERY_TILE))[:, None, None, None]
     low, high = jnp.maximum(first - window + 1, 0) if window else 0, first + count
+    high = high if mutual_end is None else jnp.maximum(high, mutual_end)
 
     def add_span(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, mixed = state
@@ -106,7 +116,8 @@ def _attend(
         kv = jnp.where(
             ((low <= keys) & (keys < high))[:, None, None, None], kv.astype(jnp.float32), 0
         )
-        is_seen = (keys <= positions) & (keys > positions - window if window else True)
+        latest = positions if mutual_end is None else jnp.maximum(positions, mutual_end - 1)
+        is_seen = (keys <= latest) & (keys > positions - window if window else True)
         scores = capped(_einsum("qhgd,shd->qhgs", tile, kv[:, 0]), soft_cap)
         scores = jnp.where(is_seen, scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))

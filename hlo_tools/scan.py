@@ -30,6 +30,10 @@ ROLE_TYPES = {
     Role.INPUT_EMBEDS: "f32[T,D]",
     Role.TOKEN_TYPE_IDS: "i32[T]",
     Role.ADAPTER_IDS: "i32[T]",
+    Role.EMBEDS_MASK: "i32[T]",
+    Role.ROPE_POSITIONS: "i32[T,3]",
+    Role.IMAGE_PLACES: "i32[T,4]",
+    Role.PATCH_START_LOC: "i32[R+1]",
 }
 # For each role but the tables, the size that its length gives, and by how much it exceeds it.
 ROLE_LENGTHS = {
@@ -44,7 +48,12 @@ ROLE_LENGTHS = {
     Role.INPUT_EMBEDS: ("T", 0),
     Role.TOKEN_TYPE_IDS: ("T", 0),
     Role.ADAPTER_IDS: ("T", 0),
+    Role.EMBEDS_MASK: ("T", 0),
+    Role.ROPE_POSITIONS: ("T", 0),
+    Role.IMAGE_PLACES: ("T", 0),
+    Role.PATCH_START_LOC: ("R", 1),
 }
+ROLE_WIDTHS = {Role.INPUT_EMBEDS: None, Role.ROPE_POSITIONS: 3, Role.IMAGE_PLACES: 4}  # or any
 _MAX_LISTED = 8
 
 
@@ -104,9 +113,9 @@ def _implied_sizes(role: Role, type: TensorType, known: Mapping[str, int]) -> di
     """What `type` says of the sizes if it plays `role`, or None if it cannot."""
     implied: dict[str, int | None]
     match type.dims:
-        case (length, int()) if role is Role.INPUT_EMBEDS:
+        case (length, int(width)) if ROLE_WIDTHS.get(role, 0) in (None, width):
             implied = {"T": length}
-        case _ if role is Role.INPUT_EMBEDS:
+        case _ if role in ROLE_WIDTHS:
             return None
         case (rows, pages) if role not in ROLE_LENGTHS:
             implied = {"R": rows, "P": pages}

@@ -6,6 +6,7 @@ layer(
         "resolve",
         "exporting | eager",
         "checkpoints",
+        "towers",
         "encoders",
         "architectures",
         "layers",

@@ -90,13 +90,14 @@ def paged_attention(
     window: int = 0,
     soft_cap: float = 0,
     sinks: Array | None = None,
+    mutual: bool = False,
     shard: Shard = Shard.NONE,
 ) -> tuple[Array, Any]:
     """Stores `k` and `v` `[T,KH,D]`, attends causally with `q[T,H,D]`, and returns the new pool.
 
     `scale` defaults to `D ** -0.5`. A query sees the last `window` positions, or with 0, all that
     the pool keeps. A score is limited to `soft_cap` by a tanh, and `sinks[H]` are scores that take
-    part in the softmax and have no value.
+    part in the softmax and have no value. With `mutual`, the tokens of an image see each other.
     """
     _check_attention(q, k, window)
     if not 0 <= soft_cap < 2**31:
@@ -110,6 +111,7 @@ def paged_attention(
             "scale": scale,
             "soft_cap": soft_cap,
             "sinks": sinks,
+            "mutual": mutual,
             "shard": shard,
         }
         x, array = paged_attention(q, k, v, pool.array, batch, window=window or pool.window, **same)
@@ -117,6 +119,7 @@ def paged_attention(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     settings: dict[str, Any] = {"scale": float(scale), "window": int(window)}
     settings |= {"soft_cap": float(soft_cap)} if soft_cap else {}
+    settings |= {"mutual": True} if mutual else {}
     operands = q, k, v, pool, *_pages(batch), *(() if sinks is None else (sinks,))
     return call_marked(Op.PAGED_ATTENTION, *operands, shard=shard, **settings)
 
@@ -139,7 +142,8 @@ def self_attention(
     _check_attention(q, k, window)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     settings: dict[str, Any] = {"scale": float(scale), "window": min(int(window), 2**30)}
-    operands = q, k, v, batch.query_start_loc
+    starts = batch.query_start_loc if batch.patch_start_loc is None else batch.patch_start_loc
+    operands = q, k, v, starts
     return call_marked(Op.SELF_ATTENTION, *operands, causal=bool(causal), **settings)
 
 

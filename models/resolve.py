@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hloserve.common.cache import ArtifactCache, Holder, mark_damaged
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import DRAFT_FILE, PROGRAM_FILES, WEIGHTS_FILE
+from hloserve.hlo_tools.contract import DRAFT_FILE, PROGRAM_FILES, VISION_FILE, WEIGHTS_FILE
 from hloserve.hlo_tools.manifest import Manifest
 from hloserve.models.checkpoints.layout import (
     MODULE_FILES,
@@ -15,7 +15,12 @@ from hloserve.models.checkpoints.layout import (
     checked_block_size,
     is_bundle,
 )
-from hloserve.models.checkpoints.locate import downloaded_source, gguf_parts, local_source
+from hloserve.models.checkpoints.locate import (
+    downloaded_source,
+    gguf_parts,
+    local_source,
+    projector_beside,
+)
 
 KIND = "bundles"
 EXPORTER_LAYERS = ("common", "hlo_tools", "models")  # this layer, and all that it may import
@@ -31,7 +36,7 @@ def resolve_bundle(model: str, block_size: int | None = None, revision: str | No
     folder = local_source(model, revision)
     if folder and is_bundle(folder):
         manifest = Manifest.read(folder)
-        for name in manifest.files.keys() - {*PROGRAM_FILES, DRAFT_FILE, WEIGHTS_FILE}:
+        for name in manifest.files.keys() - {*PROGRAM_FILES, DRAFT_FILE, VISION_FILE, WEIGHTS_FILE}:
             if manifest.has_changed(name):
                 _report_edit(folder / name)
         _report_images(manifest.lacks_images)
@@ -48,7 +53,7 @@ def _report_edit(path: Path) -> None:
 @functools.cache
 def _report_images(are_lacking: bool) -> None:
     if are_lacking:
-        logger.info("Images and audio are off: only the checkpoint's text model is served")
+        logger.info("Images are off: only the checkpoint's text model is served")
 
 
 def _unchanged(bundle: Path) -> Path:
@@ -100,7 +105,9 @@ def _export_key(folder: Path, block_size: int) -> str:
             for pattern in (*TEXT_FILES, MODULE_FILES, "*.safetensors")
             for path in folder.glob(pattern)
         }
-        for path in gguf_parts(folder) if folder.is_file() else sorted(filter(Path.exists, paths)):
+        if folder.is_file():
+            paths = set(filter(None, (*gguf_parts(folder), projector_beside(folder))))
+        for path in sorted(filter(Path.exists, paths)):
             name, stat = str(path), path.stat()
             # A tool can put back a file's modification time, but not its change time.
             stamp = (name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)

@@ -9,6 +9,7 @@ layer(
         "retrieval",
         "tokenizer_view",
         "job_builder",
+        "images",
         "reply",
         "grammar",
         "prompt",

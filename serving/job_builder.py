@@ -8,12 +8,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hloserve.common.errors import HloserveError, too_long
+from hloserve.hlo_tools.image_layout import ImageLayout
 from hloserve.runtime.requests.request import BadWordIds, Constraint, Request
 from hloserve.runtime.requests.sampling_params import SamplingParams
+from hloserve.runtime.requests.tiles import Tile
 from hloserve.serving.dialects.forms import Dialect
 from hloserve.serving.dialects.reasoning import Thinking
 from hloserve.serving.grammar.structured_outputs import StructuredOutputs
-from hloserve.serving.prompt.preparation import Preparation
+from hloserve.serving.images.options import ImageOptions
+from hloserve.serving.prompt.preparation import HasImages, Preparation
 from hloserve.serving.prompt.prompts import Chat, ChatPrompt, Prompt
 from hloserve.serving.prompt.text_model import TextModel
 from hloserve.serving.reply.budget import ThinkingBudget
@@ -35,8 +38,11 @@ class JobBuilder:
         max_model_len: int,
         max_tokens: int | None,
         pool_tokens: int,
+        image_layout: ImageLayout | None = None,
+        image_options: ImageOptions | None = None,
     ) -> None:
         self.model = model
+        self.image_layout, self._image_options = image_layout, image_options or ImageOptions()
         self.max_model_len = max_model_len
         self.default_max_tokens = max_tokens or model.generation.max_new_tokens
         self._longest = min(max_model_len, pool_tokens)
@@ -62,7 +68,9 @@ class JobBuilder:
     ) -> Job:
         """Prompts that are built with one `preparation` share all that their `params` cost."""
         shared = preparation or Preparation()
-        token_ids, reply = self.encode(prompt, self.max_model_len, add_special_tokens, shared)
+        token_ids, reply, tiles = self.encode(
+            prompt, self.max_model_len, add_special_tokens, shared
+        )
         if params.thinking_token_budget is not None and not isinstance(prompt, Chat):
             raise HloserveError(
                 "thinking_token_budget needs messages, since a plain prompt's reply is not parsed; "
@@ -80,6 +88,7 @@ class JobBuilder:
             eos_token_ids=self._eos_ids,
             cache_salt=cache_salt,
             priority=priority,
+            tiles=tiles,
             bad_word_ids=shared.once(("bad_words", words), lambda: self._spellings(words, shared)),
             make_constraint=make_constraint,
         )
@@ -112,8 +121,11 @@ class JobBuilder:
 
     def encode(
         self, prompt: Prompt, limit: int, add_special_tokens: bool | None, preparation: Preparation
-    ) -> tuple[list[int], ChatPrompt]:
-        """A prompt's tokens, and what its reply may hold. Text far past `limit` is refused."""
+    ) -> tuple[list[int], ChatPrompt, Sequence[Tile]]:
+        """A prompt's tokens, what its reply may hold, and its images' tiles.
+
+        Text far past `limit` is refused.
+        """
         preparation.check_wanted()
         reply = ChatPrompt("")
         if isinstance(prompt, Chat):
@@ -122,7 +134,7 @@ class JobBuilder:
         elif isinstance(prompt, str):
             text = prompt
         elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping):
-            return list(prompt), reply
+            return list(prompt), reply, ()
         else:
             raise HloserveError(f"prompt is {reprlib.repr(prompt)}; give text, ids or a Chat")
         if not text:
@@ -132,8 +144,17 @@ class JobBuilder:
         preparation.check_wanted()
         if add_special_tokens is None:
             add_special_tokens = not isinstance(prompt, Chat)  # a template writes its own
-        token_ids = self.model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        return token_ids, reply
+        tokenizer, layout = self.model.tokenizer, self.image_layout
+        if not (layout and reply.images):
+            return tokenizer.encode(text, add_special_tokens=add_special_tokens), reply, ()
+        if not preparation.may_compile:
+            raise HasImages
+        from hloserve.serving.images.reader import fill_slots, place_tiles, read_images
+
+        images = read_images(reply.images, layout, self._image_options, limit, preparation)
+        marked = tokenizer.encode(fill_slots(text, images), add_special_tokens=add_special_tokens)
+        token_ids, tiles = place_tiles(marked, tokenizer.token_id(layout.token), images)
+        return token_ids, reply, tiles
 
     def _compile_template(self, name: str) -> "ChatTemplate":
         from hloserve.serving.prompt.chat_template import ChatTemplate
@@ -149,7 +170,9 @@ class JobBuilder:
                 f"the chat template in the model's {source.file_name} is empty; restore it, or "
                 "give a template with --chat_template=FILE"
             )
-        return ChatTemplate(source.text, self.model.tokenizer)
+        return ChatTemplate(
+            source.text, self.model.tokenizer, self.image_layout.slot if self.image_layout else None
+        )
 
     def _with_defaults(self, params: SamplingParams, length: int, is_free: bool) -> SamplingParams:
         """`length` is the prompt's. The model's least length is only for text with no grammar."""

@@ -24,6 +24,18 @@ MAX_STORED_BYTES = 256 * 2**20  # of all the responses that /v1/responses keeps
 MAX_MARKDOWN_CHARS = 2**15  # in one call of the page's; the rest of a reply shows as plain text
 MAX_STORED_S = 3600
 
+MAX_IMAGE_PIXELS = 2**26
+MAX_ASPECT_RATIO = 200
+MAX_IMAGE_TOKENS = 2**14
+DEFAULT_IMAGE_TOKENS = 2048  # where the model takes any size; 1920 by 1080 pixels fit
+LOW_DETAIL_TOKENS = 256
+MAX_REDIRECTS = 3
+# Of all the images in a conversation.
+MAX_IMAGES = 64
+MAX_IMAGE_BYTES = 32 * 2**20
+MAX_CHAT_PIXELS = 2**28
+MAX_FETCH_S = 10
+
 
 def check_values(name: str, level: list[Any]) -> None:
     """Refuses JSON-like data that is too deep or has too many values, before Python walks it."""

@@ -24,7 +24,8 @@ ACROSS = "it works across the token axis"
 PAIRS = "it pairs each token with other tokens"
 BY_SLOT = "it depends on a token's slot in the batch"
 _WALKS = "it takes the tokens one at a time"
-_DIRECTING = {Role.QUERY_START_LOC, Role.BLOCK_TABLES}.union(*CACHE_ROLES.values())
+_DIRECTING = {Role.QUERY_START_LOC, Role.PATCH_START_LOC, Role.BLOCK_TABLES}
+_DIRECTING = _DIRECTING.union(*CACHE_ROLES.values())
 
 
 class RowAnalysis:
@@ -165,8 +166,11 @@ class RowAnalysis:
         strangers = [
             role for index, role in roles.items() if not self._plays(operands[index], role)
         ]
+        is_of_patches = directions == [self.roles.get(Role.PATCH_START_LOC)]
         if isinstance(state, Whole):
             pass
+        elif is_of_patches and isinstance(state, Rows) and by_row[0].type.shape[0] == state.period:
+            pass  # each token has several rows
         elif strangers:
             changed = _widest(op, [self.states[value] for value in directions])
             is_directed = changed is not None and changed.reach is Reach.DIRECTED

@@ -44,6 +44,7 @@ def build(config: Gemma3Config) -> Decoder:
             window=config.window(index),
             scale=config.query_pre_attn_scalar**-0.5,
         )
+        attention.is_mutual = True
         return SandwichLayer(config, attention, MLP(config))
 
     layers = list(map(layer, range(config.num_hidden_layers)))

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import jax.numpy as jnp
 from jax import Array
+from pydantic import Field
 
 from hloserve.common.errors import HloserveError
 from hloserve.models.layers.architecture import Architecture, Gguf, Rules, Wrapper
@@ -24,6 +26,7 @@ class Gemma4Config(SharingConfig):
     max_position_embeddings: Size = 131072
     sliding_window: Size = 512
     tie_word_embeddings: bool = True
+    pad_token_id: int = Field(0, ge=0, lt=2**31)
     use_double_wide_mlp: bool = False
     use_bidirectional_attention: Literal["vision"] | None = None
     final_logit_softcapping: Factor | None = None
@@ -54,6 +57,7 @@ class Gemma4Layer(SandwichLayer):
         is_wide = config.use_double_wide_mlp and config.borrows(index)
         mlp = MLP(config, config.intermediate_size << is_wide)
         super().__init__(config, SharingAttention(config, index), mlp)
+        self.self_attn.is_mutual = bool(config.use_bidirectional_attention) and config.slides(index)
         size = config.hidden_size_per_layer_input
         self.per_layer = LayerInputGate(config, size) if size else None
         self.layer_scalar, self.index, self.has_experts = weight(1), index, config.enable_moe_block
@@ -83,6 +87,7 @@ class Gemma4(Decoder):
         layers = [Gemma4Layer(config, index) for index in range(config.num_hidden_layers)]
         cap, size = config.final_logit_softcapping, config.hidden_size_per_layer_input
         super().__init__(config, layers, embedding_scale=config.hidden_size**0.5, soft_cap=cap)
+        self.pad_token_id = config.pad_token_id
         self.per_layer = (
             LayerInputs(config, config.vocab_size_per_layer_input, size) if size else None
         )
@@ -90,7 +95,9 @@ class Gemma4(Decoder):
     def embed(self, context: Context) -> Array:
         x = super().embed(context)
         if self.per_layer is not None:
-            context.shared["inputs"] = self.per_layer(x, context.batch.input_ids)
+            ids, mask = context.batch.input_ids, context.batch.embeds_mask
+            ids = ids if mask is None else jnp.where(mask > 0, self.pad_token_id, ids)
+            context.shared["inputs"] = self.per_layer(x, ids)
         return x
 
 
@@ -127,6 +134,10 @@ def gguf_fields(file: Metadata) -> dict[str, Any]:
         "final_logit_softcapping": file.get("final_logit_softcapping") or None,
         "vocab_size_per_layer_input": file.shapes.get("per_layer_token_embd.weight", [None])[0],
         "hidden_size_per_layer_input": file["embedding_length_per_layer_input"],
+        # No key says so, but only the models without those let an image's tokens see each other.
+        "use_bidirectional_attention": None
+        if file["embedding_length_per_layer_input"]
+        else "vision",
         "enable_moe_block": file.has("ffn_gate_inp.weight"),
         "top_k_experts": file.get("expert_used_count") or None,
         "moe_intermediate_size": file.get("expert_feed_forward_length") or None,

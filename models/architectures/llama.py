@@ -1,6 +1,6 @@
 """Llama 2 and 3, and models of their shape such as SmolLM2."""
 
-from hloserve.models.layers.architecture import Architecture, Gguf, unpaired_heads
+from hloserve.models.layers.architecture import Architecture, Gguf, Wrapper, unpaired_heads
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.config import DecoderConfig
 from hloserve.models.layers.decoder import Decoder, Layer
@@ -24,4 +24,10 @@ def build(config: LlamaConfig) -> Decoder:
 
 
 GGUF = Gguf("llama", "llama", rules=unpaired_heads)
-ARCHITECTURE = Architecture({"llama": "LlamaForCausalLM"}, LlamaConfig, build, gguf=[GGUF])
+WRAPPERS = {
+    "idefics3": Wrapper("Idefics3ForConditionalGeneration", "llama", False),
+    "smolvlm": Wrapper("SmolVLMForConditionalGeneration", "llama", False),
+}
+ARCHITECTURE = Architecture(
+    {"llama": "LlamaForCausalLM"}, LlamaConfig, build, wrappers=WRAPPERS, gguf=[GGUF]
+)

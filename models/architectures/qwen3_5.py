@@ -23,8 +23,9 @@ _DEFAULTS = {
 
 class Qwen35Config(GatedDeltaConfig):
     norm_offset = 1
-    in_rope_section = ("mrope_section", "mrope_interleaved")  # for text, all three axes agree
+    in_rope_section = ("mrope_section", "mrope_interleaved")
 
+    mrope_section: tuple[Count, Count, Count] = (11, 11, 10)
     num_key_value_heads: Size = 4
     head_dim: Size = 256
     max_position_embeddings: Size = 32768
@@ -72,8 +73,8 @@ def layer(config: Qwen35Config, index: int, attends: bool) -> Layer:
 
 
 def build(config: Qwen35Config) -> Decoder:
-    indices = range(config.num_hidden_layers)
-    return Decoder(config, [layer(config, index, config.attends(index)) for index in indices])
+    layers = [layer(config, i, config.attends(i)) for i in range(config.num_hidden_layers)]
+    return Decoder(config, layers, rope_sections=config.mrope_section)
 
 
 def rules(config: Qwen35Config) -> Rules:
@@ -97,10 +98,10 @@ def rules(config: Qwen35Config) -> Rules:
 
 
 def gguf_fields(file: Metadata, is_tiled: bool = True) -> dict[str, Any]:
-    file.get("rope.dimension_sections")  # for text, all three axes agree
     flags, heads = file.get("attention.recurrent_layers"), file["ssm.time_step_rank"]
     return {
         "layer_types": flags and file.layer_types(flags, "linear_attention", "full_attention"),
+        "mrope_section": file.get("rope.dimension_sections", [])[:3] or None,
         "linear_heads_are_tiled": is_tiled,
         "linear_num_value_heads": heads,
         "linear_value_head_dim": file["ssm.inner_size"] // heads,

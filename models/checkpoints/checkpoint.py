@@ -31,10 +31,9 @@ _HARMLESS = re.compile(
     r"|\.(masked_bias|[kv]_scale|kv_scale|_extra_state)$"
     r"|^(v_head|value_head|score|mtp|mtp_layers|medusa_head)\."
 )
-_PREFIX = re.compile(r"^((model|language_model|transformer)\.)+")
-_OTHER_SENSES = re.compile(
-    r"(vision_tower|visual|audio_tower|embed_(vision|audio)|multi_modal_projector)\."
-)
+_PREFIX = re.compile(r"^((model|language_model|text_model|transformer)\.)+")
+_SIGHT = re.compile(r"(vision_(tower|model)|visual|embed_vision|multi_modal_projector|connector)\.")
+_HEARING = re.compile(r"(audio_tower|embed_audio)\.")
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +90,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 class Checkpoint:
-    """The tensors of the text model, named and shaped as our layers have them."""
+    """The tensors of the text model, or of its tower, named and shaped as our layers have them."""
 
     def __init__(
         self,
@@ -99,12 +98,16 @@ class Checkpoint:
         tensors: Iterable[tuple[str, FileTensor]],
         rules: Sequence[Rules],
         settings: str = CONFIG_FILE,  # where the shapes come from
+        is_tower: bool = False,
     ) -> None:
-        self._source, self._settings, self.has_images = source, settings, False
+        self.source, self._settings = source, settings
+        self.of_tower: dict[str, FileTensor] = {}  # set aside, by their stored names
         self._tensors: dict[str, FileTensor] = {}
         for stored, whole in tensors:
-            if _OTHER_SENSES.match(short := _PREFIX.sub("", stored)):
-                self.has_images = True
+            if _HEARING.match(short := _PREFIX.sub("", stored)):
+                continue
+            if _SIGHT.match(short) and not is_tower:
+                self.of_tower[stored] = whole
                 continue
             for name, tensor in self._apply(rules, short, whole).items():
                 if self._tensors.setdefault(name, tensor) is not tensor:
@@ -138,7 +141,7 @@ class Checkpoint:
         }
         if names := sorted(filter(self._matters, unused)):
             raise HloserveError(
-                f"{self._source} has {len(names)} tensors that its {self._settings} has no place "
+                f"{self.source} has {len(names)} tensors that its {self._settings} has no place "
                 f"for, such as {names[0]}, so the answers would be wrong; check that both come "
                 "from the same model, or remove those tensors"
             )
@@ -175,20 +178,20 @@ class Checkpoint:
 
     def _misfit(self, name: str, tensor: FileTensor, why: str) -> HloserveError:
         return HloserveError(
-            f"{name} in {self._source} has shape {list(weight_shape(tensor))}, {why}; check that "
+            f"{name} in {self.source} has shape {list(weight_shape(tensor))}, {why}; check that "
             "both come from the same model"
         )
 
     def _single(self, name: str, shape: tuple[int, ...], unused: set[str]) -> FileTensor:
         if name not in self._tensors:
             raise HloserveError(
-                f"{self._source} has no tensor {name}, which its {self._settings} calls for; "
+                f"{self.source} has no tensor {name}, which its {self._settings} calls for; "
                 "check that both come from the same model"
             )
         tensor = self._tensors[name]
         if tensor.dtype not in FLOAT_DTYPES and not tensor.format:
             raise HloserveError(
-                f"{name} in {self._source} is {tensor.dtype}, so it may be already quantised, "
+                f"{name} in {self.source} is {tensor.dtype}, so it may be already quantised, "
                 "but in no way that its quantization_config names; use another copy of the model"
             )
         if weight_shape(tensor) != shape:
@@ -217,7 +220,7 @@ class Checkpoint:
         ]
         if len(set(map(_type, parts))) > 1:
             raise HloserveError(
-                f"{prefix} in {self._source} mixes dtypes, or orders of inputs (desc_act); "
+                f"{prefix} in {self.source} mixes dtypes, or orders of inputs (desc_act); "
                 "save its experts in one form"
             )
         return stacked(parts)

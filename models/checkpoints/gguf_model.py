@@ -18,14 +18,10 @@ from hloserve.models.layers.gguf_keys import USUAL_NAMES, Metadata
 def read_model(path: Path) -> tuple[DecoderConfig, Checkpoint, dict[str, str]]:
     """Also returns the text files that a bundle takes along."""
     file = read_gguf(path)
-    with _explained(path):
+    with explained(path):
         family = _family(file)
         prefix = f"{family.name}."
-        metadata = Metadata(
-            {k.removeprefix(prefix): v for k, v in file.keys.items() if k.startswith(prefix)},
-            {name: weight_shape(tensor) for name, tensor in file.tensors.items()},
-            lambda name: values_of(file.tensors[name]),
-        )
+        metadata = metadata_of(file, prefix)
         fields = {**metadata.usual_fields(), **family.fields(metadata)}
         for key, value in metadata.unread().items():
             raise HloserveError(f"{prefix}{key} is {value!r:.80}, which is not implemented")
@@ -35,6 +31,14 @@ def read_model(path: Path) -> tuple[DecoderConfig, Checkpoint, dict[str, str]]:
         drafting = range(len(metadata.layers), metadata["block_count"])
         rules = {rf"^blk\.{i}\.": None for i in drafting}, family.rules(config), USUAL_NAMES
     return config, Checkpoint(path, file.tensors.items(), rules, "metadata"), texts
+
+
+def metadata_of(file: GgufFile, prefix: str) -> Metadata:
+    return Metadata(
+        {k.removeprefix(prefix): v for k, v in file.keys.items() if k.startswith(prefix)},
+        {name: weight_shape(tensor) for name, tensor in file.tensors.items()},
+        lambda name: values_of(file.tensors[name]),
+    )
 
 
 def _family(file: GgufFile) -> Gguf:
@@ -52,7 +56,7 @@ def _family(file: GgufFile) -> Gguf:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except HloserveError as error:

@@ -13,7 +13,13 @@ from hloserve.models.architectures import read_config
 from hloserve.models.checkpoints.checkpoint import no_weights_error, shard_names
 from hloserve.models.checkpoints.encoder_model import is_encoder, read_encoder
 from hloserve.models.checkpoints.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, TEXT_FILES
-from hloserve.models.checkpoints.locate import downloaded_source, gguf_choices, hub_gguf, part_names
+from hloserve.models.checkpoints.locate import (
+    downloaded_source,
+    gguf_choices,
+    hub_gguf,
+    part_names,
+    projector_among,
+)
 from hloserve.models.checkpoints.quantized import read_scheme
 from hloserve.models.checkpoints.sentence_files import module_files
 
@@ -52,7 +58,8 @@ def _download_gguf(repo_id: str, type: str, revision: str | None) -> Path:
             f"{repo_id} has {len(choices)} GGUF files of type {type}; after the colon, give the "
             f"end of one file's name: {', '.join(choices or gguf_choices(names)) or 'it has none'}"
         )
-    return download_files(repo_id, part_names(choices[0]), revision) / choices[0]
+    files = filter(None, (*part_names(choices[0]), projector_among(names, choices[0])))
+    return download_files(repo_id, list(files), revision) / choices[0]
 
 
 def download_files(repo_id: str, names: Sequence[str], revision: str | None = None) -> Path:

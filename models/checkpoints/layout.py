@@ -7,6 +7,8 @@ from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE, DEFAULT_BLOCK_SIZE,
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
+IMAGES_FILE = "preprocessor_config.json"
+PROCESSOR_FILE = "processor_config.json"  # newer ones hold that one too
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 TOKENIZER_FILE = "tokenizer.json"
@@ -30,7 +32,7 @@ TRANSFORMER_FILE = "sentence_bert_config.json"
 SENTENCE_FILE = "config_sentence_transformers.json"
 MODULE_FILES = "[0-9]*_*/*"
 TEXT_FILES = (CONFIG_FILE, GENERATION_FILE, INDEX_FILE, *TOKENIZER_SOURCES)
-TEXT_FILES += (MODULES_FILE, TRANSFORMER_FILE, SENTENCE_FILE)
+TEXT_FILES += (MODULES_FILE, TRANSFORMER_FILE, SENTENCE_FILE, IMAGES_FILE, PROCESSOR_FILE)
 
 MAX_BLOCK_SIZE = 1024
 

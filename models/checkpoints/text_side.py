@@ -29,7 +29,7 @@ _DEFAULT_CLASSES = {
     "GemmaTokenizer": "gemma gemma2 gemma3 gemma3_text gemma3n gemma3n_text recurrent_gemma",
     "GPT2Tokenizer": "codegen dbrx gpt2 gpt_neo gptj opt phi starcoder2",
     "GPTNeoXTokenizer": "falcon_mamba gpt_neox mamba mamba2 mpt olmo olmoe rwkv",
-    "Qwen2Tokenizer": "qwen2_moe qwen3 qwen3_moe qwen3_next",
+    "Qwen2Tokenizer": "qwen2_moe qwen3 qwen3_moe qwen3_next qwen3_vl",
     "Qwen3_5Tokenizer": "qwen3_5_text",
 }
 

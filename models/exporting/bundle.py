@@ -18,8 +18,10 @@ from hloserve.hlo_tools.contract import (
     BORROWED_FILE,
     DRAFT_FILE,
     ENCODING_FILE,
+    IMAGE_LAYOUT_FILE,
     MANIFEST_FILE,
     PROGRAM_FILES,
+    VISION_FILE,
     WEIGHTS_FILE,
 )
 from hloserve.hlo_tools.finite import FiniteCheck
@@ -37,7 +39,7 @@ MIN_BORROWED_BYTES = 128 << 10
 
 _PROGRAM_FILE = PROGRAM_FILES[0]
 _OWN_FILES = {MANIFEST_FILE, _PROGRAM_FILE, WEIGHTS_FILE, GENERATION_FILE, *TOKENIZER_FILES}
-_OWN_FILES |= {DRAFT_FILE, ENCODING_FILE}
+_OWN_FILES |= {DRAFT_FILE, ENCODING_FILE, VISION_FILE, IMAGE_LAYOUT_FILE}
 # While an export runs, these and its output's name make the names of what it keeps beside it.
 _LOCK, _NEW, _OLD = ".hloserve-lock-", ".hloserve-new-", ".hloserve-old-"
 

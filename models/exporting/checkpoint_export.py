@@ -16,6 +16,7 @@ from hloserve.models.exporting.bundle import staged, write_bundle
 from hloserve.models.exporting.decoder_programs import trace_decoder
 from hloserve.models.exporting.encoder_export import convert_encoder
 from hloserve.models.exporting.quantizing import Quantizer
+from hloserve.models.exporting.tower_export import export_tower
 from hloserve.models.exporting.weight_tree import WeightTree
 from hloserve.models.layers.architecture import Rules
 from hloserve.models.layers.config import DecoderConfig
@@ -78,5 +79,7 @@ def convert(
     tensors = checkpoint.take({name: leaf.shape for name, leaf in tree.leaves.items()})
     if quantizer:
         tensors = quantizer.apply(model, tensors)
-    program = trace_decoder(model, tensors, block_size, folder)
-    write_bundle(folder, program, tensors, texts, checkpoint.has_images, borrows)
+    tower = export_tower(model, checkpoint, folder)
+    program = trace_decoder(model, tensors, block_size, folder, tower.feature_size)
+    tensors, texts = {**tensors, **tower.tensors}, {**texts, **tower.texts}
+    write_bundle(folder, program, tensors, texts, tower.is_lacking, borrows)

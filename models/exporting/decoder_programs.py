@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from hloserve.hlo_tools.contract import DRAFT_FILE
+from hloserve.hlo_tools.contract import DRAFT_FILE, Role
 from hloserve.models.checkpoints.tensors import Tensor
 from hloserve.models.exporting.program import trace_program
 from hloserve.models.exporting.weight_tree import WeightTree
@@ -13,9 +13,16 @@ _HEAD, _SHARED = "mtp.", ("embed_tokens.", "lm_head.")
 
 
 def trace_decoder(
-    model: Decoder, tensors: Mapping[str, Tensor], block_size: int, folder: Path
+    model: Decoder,
+    tensors: Mapping[str, Tensor],
+    block_size: int,
+    folder: Path,
+    feature_size: int = 0,
 ) -> bytes:
-    """Returns the step. The head's program, if there is one, is written to `folder`."""
+    """Returns the step. The head's program, if there is one, is written to `folder`.
+
+    With a `feature_size`, the step reads images.
+    """
     tree, config = WeightTree(model), model.config
     if model.mtp is not None:
         draft = trace_program(
@@ -40,4 +47,6 @@ def trace_decoder(
         block_size,
         config.max_model_len,
         default_model_len=config.rope.short_context,
+        embeds_size=feature_size,
+        image_roles=[Role.EMBEDS_MASK, *[Role.ROPE_POSITIONS] * bool(model.rope_sections)],
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ def trace_program(
     keeps_lines: bool = False,
     default_model_len: int | None = None,
     embeds_size: int = 0,
+    image_roles: Collection[Role] = (),
 ) -> bytes:
     """Returns portable StableHLO for `step`, which gets its weights as a dictionary by name.
 
@@ -54,10 +55,10 @@ def trace_program(
     """
     t, r, p, num_logits, *counts = jax.export.symbolic_shape(", ".join(_TRIAL_SIZES))
     shapes = [(t,), (t,), (r + 1,), (r,), (r, p), (3,), (num_logits,), (r, p), (r,), (t,)]
-    shapes += [(t, embeds_size), (t,), (t,)]
+    shapes += [(t, embeds_size), (t,), (t,), (t,), (t, 3), (t, 4), (r + 1,)]
     kinds = list(map(kind_of, kv_shapes))
     unused = OPTIONAL_ROLES - {role for kind in kinds for role in CACHE_ROLES.get(kind, ())}
-    unused -= {Role.INPUT_EMBEDS} if embeds_size else set()
+    unused -= {Role.INPUT_EMBEDS, *image_roles} if embeds_size else set()
     unused -= set() if kv_shapes else {Role.TOKEN_TYPE_IDS}
     roles = {role: shape for role, shape in zip(Role, shapes, strict=True) if role not in unused}
     batch = [

@@ -41,6 +41,7 @@ class Attention(nnx.Module):
         self.rope = config.rope if rotary else None
         self.window, self.scale, self.soft_cap = window, scale, soft_cap or 0
         self.is_causal = True  # which only an encoder may change
+        self.is_mutual = False  # whether the tokens of an image see each other
         frees = 0 < window < config.max_model_len and not keeps_all
         self.caches: tuple[Cache, ...] = (
             Window(*config.kv_shape, window) if frees else config.kv_shape,
@@ -83,6 +84,7 @@ class Attention(nnx.Module):
             scale=self.scale,
             soft_cap=self.soft_cap,
             sinks=None if self.sinks is None else self.sinks.get_value(),
+            mutual=self.is_mutual and context.batch.embeds_mask is not None,
             shard=Shard.HEAD,
         )
         return mixed.reshape(mixed.shape[0], -1)

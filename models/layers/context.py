@@ -1,9 +1,10 @@
 """What the layers of one step share."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from hloserve.models import ops
@@ -13,8 +14,8 @@ from hloserve.models.layers.rope import Rope
 
 
 class Context:
-    def __init__(self, batch: Batch, pools: list[Any]) -> None:
-        self.batch, self.pools = batch, list(pools)
+    def __init__(self, batch: Batch, pools: list[Any], rope_sections: Sequence[int] = ()) -> None:
+        self.batch, self.pools, self._rope_sections = batch, list(pools), rope_sections
         self.shared: dict[Hashable, Any] = {}  # what a layer leaves for later ones
         self._num_taken = 0
 
@@ -37,9 +38,28 @@ class Context:
             if rope.short_context:
                 short, long = frequencies
                 frequencies = jnp.where(self._is_longer_than(rope.short_context), long, short)
-            table = ops.rotary_table(self.batch.input_positions, frequencies, scale=rope.scale)
-            self.shared[rope, head_dim] = table
+            self.shared[rope, head_dim] = self._table(frequencies, rope.scale)
         return self.shared[rope, head_dim]
+
+    def with_features(self, x: Array, depth: int) -> Array:
+        """Gives an image's tokens the features that its tower made for after that many layers."""
+        mask, embeds, size = self.batch.embeds_mask, self.batch.input_embeds, x.shape[1]
+        if mask is None or embeds is None or depth * size >= embeds.shape[1]:
+            return x
+        features = embeds[:, depth * size : (depth + 1) * size]
+        return jnp.where(mask[:, None] > 0, x + features if depth else features, x)
+
+    def _table(self, frequencies: Any, scale: float) -> Array:
+        """With three axes, they take the fastest frequencies in turn, and the first the rest."""
+        if (positions := self.batch.rope_positions) is None:
+            return ops.rotary_table(self.batch.input_positions, frequencies, scale=scale)
+        table, *others = (
+            ops.rotary_table(positions[:, axis], frequencies, scale=scale) for axis in range(3)
+        )
+        turn, owner = np.divmod(np.arange(table.shape[-1]), 3)
+        for axis, other in enumerate(others, start=1):
+            table = jnp.where((owner == axis) & (turn < self._rope_sections[axis]), other, table)
+        return table
 
     def _is_longer_than(self, length: int) -> Array:
         """Whether `max_model_len` is, in whole blocks. The answer is fixed at load."""

@@ -59,9 +59,10 @@ class Decoder(nnx.Module):
         embedding_scale: float = 1,
         logit_scale: float = 1,
         soft_cap: float | None = None,
+        rope_sections: tuple[int, ...] = (),  # the frequencies of each axis, if images have three
     ) -> None:
         hidden, vocab, is_tied = config.hidden_size, config.vocab_size, config.tie_word_embeddings
-        self.config = config
+        self.config, self.rope_sections = config, rope_sections
         self.embed_tokens = Embedding(hidden, vocab, Shard.COLUMN)
         self.layers = nnx.List(layers)
         self.norm = config.norm()
@@ -77,13 +78,17 @@ class Decoder(nnx.Module):
     def kv_shapes(self) -> list[Cache]:
         return [cache for layer in self.layers for cache in layer.self_attn.caches]
 
+    @property
+    def is_mutual(self) -> bool:
+        return any(getattr(layer.self_attn, "is_mutual", False) for layer in self.layers)
+
     def __call__(self, batch: Batch, pools: list[Any]) -> tuple[Any, list[Any]]:
-        context = Context(batch, pools)
+        context = Context(batch, pools, self.rope_sections)
         # Saved KV is found by the program's bytes, so the order of these ops must stay.
         context.table(self.config.rope, self.config.kv_shape[1])
         x = self.embed(context)
-        for layer in self.layers:
-            x = layer(x, context)
+        for depth, layer in enumerate(self.layers, start=1):
+            x = context.with_features(layer(x, context), depth)
         if self.mtp is not None:
             return self._outputs(self.norm(x), batch), context.pools
         return self.logits(self.norm(ops.select_rows(x, batch.logits_indices))), context.pools
@@ -104,7 +109,8 @@ class Decoder(nnx.Module):
         return self._outputs(hidden, batch), context.pools
 
     def embed(self, context: Context) -> Array:
-        return scaled(self.embed_tokens.lookup(context.batch.input_ids), self.embedding_scale)
+        x = scaled(self.embed_tokens.lookup(context.batch.input_ids), self.embedding_scale)
+        return context.with_features(x, 0)
 
     def logits(self, x: Array) -> Array:
         head = self.embed_tokens if self.lm_head is None else self.lm_head

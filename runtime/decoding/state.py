@@ -64,6 +64,7 @@ class ChoiceState:
         self.error: Exception | None = None
         self.scheduled_s: float | None = None
         self.new_logprobs: list[TokenLogprobs] = []
+        self.features: dict[bytes, np.ndarray] = {}  # of its next tiles, by their digests
         self.hooks_s = 0.0  # spent on its tokens by the host, since the engine last asked
         self.done = False  # its last output has gone
         self._key = int.from_bytes(hashlib.sha256(f"{group.seed} {index}".encode()).digest()[:8])
@@ -75,10 +76,15 @@ class ChoiceState:
         self._stop_check: StopCheck | None = None
 
     def start(self) -> TokenSequence:
-        group = self.group
+        group, request = self.group, self.group.request
         scores = group.params.prompt_logprobs is not None and self.index == 0
         self.sequence = TokenSequence(
-            group.request.prompt_token_ids, group.root, scores, group.request.priority, group.caller
+            request.prompt_token_ids,
+            group.root,
+            scores,
+            request.priority,
+            group.caller,
+            request.tiles,
         )
         self.started = True
         return self.sequence

@@ -48,6 +48,8 @@ def row_of(choice: ChoiceState, token_ids: Sequence[int], start: int, num_logits
         slots.read if slots else None,
         slots.writes if slots else None,
         adapter_id=choice.group.adapter_id,
+        tiles=sequence.tiles,
+        features=choice.features,
     )
 
 

@@ -10,13 +10,14 @@ from hloserve.runtime.decoding.state import ChoiceGroup, ChoiceState
 from hloserve.runtime.decoding.work import Work, decode
 from hloserve.runtime.engine.drafting import Drafting
 from hloserve.runtime.engine.host_share import HostShare
+from hloserve.runtime.engine.image_feed import ImageFeed
 from hloserve.runtime.engine.kv_mover import KVMover
 from hloserve.runtime.engine.options import EngineOptions
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.requests.outputs import FinishReason
 from hloserve.runtime.sampling.sampler import Sampler
 from hloserve.runtime.scheduling.budget import StepLimits
-from hloserve.runtime.scheduling.keepers import make_keepers
+from hloserve.runtime.scheduling.keepers import NO_LIMIT, make_keepers
 from hloserve.runtime.scheduling.scheduler import Scheduler
 from hloserve.runtime.scheduling.sequence import Plan, TokenSequence
 
@@ -49,7 +50,10 @@ class EngineCore:
             config.max_num_seqs,
             config.max_num_logits,
         )
-        self.scheduler = Scheduler(limits, keepers, self._start_load)
+        self.images = ImageFeed(
+            session.encode, self.counts, post, lambda group, error: self.end(group, "error", error)
+        )
+        self.scheduler = Scheduler(limits, keepers, self._start_load, self._ready)
         self._host_share, self._planned_s = HostShare(), 0.0
         self._groups: dict[ChoiceGroup, None] = {}
         self._choices: dict[TokenSequence, ChoiceState] = {}  # those in the scheduler
@@ -122,6 +126,8 @@ class EngineCore:
 
     def _commit(self, work: Work) -> None:
         self.scheduler.commit(work.chunk, work.num_accepted)
+        if work.choice.features and work.chunk.end >= work.chunk.sequence.tiles[-1].end:
+            self.images.forget(work.choice)
         if work.draft:
             self.counts["draft_tokens"] += len(work.draft)
             self.counts["accepted_draft_tokens"] += work.num_accepted
@@ -171,9 +177,13 @@ class EngineCore:
         else:
             self.mover.save(choice.sequence)
         self.scheduler.remove(choice.sequence)
+        self.images.forget(choice)
         if self._drafting:
             self._drafting.forget(choice)
         return lease
+
+    def _ready(self, sequence: TokenSequence) -> int:
+        return self.images.ready(self._choices[sequence]) if sequence.tiles else NO_LIMIT
 
     def _start_load(self, sequence: TokenSequence, cached: int) -> bool:
         group = self._choices[sequence].group

@@ -81,7 +81,7 @@ class Drafting:
         drafts = self._speculator.draft(limits)
         for work in decodes:
             work.draft = drafts.get(work.choice, ())
-        works.sort(key=lambda work: work.chunk.num_tokens + len(work.draft) > 1)
+        works.sort(key=lambda work: work.chunk.group(len(work.draft)))
 
     def observe(self, works: Sequence[Work]) -> None:
         self._speculator.observe(sum(work.num_accepted for work in works), self._is_decode)

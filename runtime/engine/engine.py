@@ -15,6 +15,7 @@ from hloserve.runtime.decoding.bad_words import BadWords
 from hloserve.runtime.decoding.state import ChoiceGroup
 from hloserve.runtime.engine.core import EngineCore
 from hloserve.runtime.engine.drafting import make_drafting
+from hloserve.runtime.engine.image_feed import checked_tiles
 from hloserve.runtime.engine.options import EngineOptions
 from hloserve.runtime.engine.overlap import OverlappedCore
 from hloserve.runtime.requests.outputs import EngineStats, Output, join_outputs
@@ -49,7 +50,7 @@ class Engine:
         self.failure: BaseException | None = None  # what killed the loop
         adapters = enumerate(session.options.lora_modules, start=1)
         self._adapters = {None: (0, b"")} | {a.name: (index, a.digest) for index, a in adapters}
-        self._kv_cache = session.kv_cache
+        self._session, self._kv_cache = session, session.kv_cache
         self._pool_tokens = self.config.pool_tokens
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # no group enters the inbox once `_stopped` is set
@@ -69,6 +70,7 @@ class Engine:
     def check(self, request: Request) -> None:
         """Raises `HloserveError` if `submit` would."""
         check_request(request, self.config.vocab_size, self.config.max_model_len, self._pool_tokens)
+        checked_tiles(request, self._session)
         if not isinstance(request.lora, str | None) or request.lora not in self._adapters:
             known = ", ".join(filter(None, self._adapters)) or "none"
             raise HloserveError(f"lora is {request.lora!r:.80}, but lora_modules has {known}")
@@ -172,7 +174,7 @@ class Engine:
         # A checkpoint may name an EOS id that its model cannot make.
         eos = [i for i in request.eos_token_ids if i in range(self.config.vocab_size)]
         return ChoiceGroup(
-            replace(request, eos_token_ids=eos),
+            replace(request, eos_token_ids=eos, tiles=checked_tiles(request, self._session)),
             on_output,
             max_tokens,
             root,
@@ -197,6 +199,7 @@ class Engine:
             self._read_inbox()
         finally:
             self._core.abandon("error" if error else "abort", error)
+            self._core.images.close()
             self._core.mover.close()
             if self._drafting:
                 self._drafting.close()

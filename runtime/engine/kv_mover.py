@@ -16,6 +16,7 @@ from hloserve.runtime.engine.options import EngineOptions
 from hloserve.runtime.kv.disk_tier import DiskTier
 from hloserve.runtime.kv.host_tier import HostTier
 from hloserve.runtime.kv.tiers import Place, Source, Tiers
+from hloserve.runtime.requests.tiles import tile_names
 from hloserve.runtime.scheduling.keepers import Keeper, furthest_boundary
 from hloserve.runtime.scheduling.prefix_cache import chain_hash, root_hash
 from hloserve.runtime.scheduling.sequence import TokenSequence
@@ -187,7 +188,8 @@ class KVMover:
         count = (group.num_prompt_tokens - 1) // self._block_size
         token_ids = array("i", group.request.prompt_token_ids[: count * self._block_size])
         root = root_hash(group.request.cache_salt, group.adapter_digest)
-        return count, chain_hash(root, token_ids)
+        names = tile_names(group.request.tiles, 0, len(token_ids))
+        return count, chain_hash(root, token_ids, names)
 
     def _entries(self, sequence: TokenSequence, boundary: int) -> list[Entry]:
         """All that it takes to go on from there, as the prefix cache has it."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hloserve.hlo_tools.contract import CacheKind, Role
+from hloserve.runtime.requests.tiles import Tile
 
 TABLE_ROLES = {CacheKind.PAGED: Role.BLOCK_TABLES, CacheKind.WINDOWED: Role.WINDOW_BLOCK_TABLES}
 
@@ -24,6 +25,9 @@ class BatchRow:
     input_embeds: np.ndarray | None = None  # one row a token, for a program that takes them
     token_type_ids: Sequence[int] = ()  # likewise; by default, zeros
     adapter_id: int = 0  # a place in the session's `lora_modules`, from 1 on; 0 is the base model
+    tiles: Sequence[Tile] = ()  # all of the sequence's
+    features: Mapping[bytes, np.ndarray] | None = None  # of those in this row, by their digests
+    patches_per_token: int = 0  # for a vision program, whose row is its one tile
 
     def table(self, role: Role) -> Sequence[int]:
         is_own = role is Role.WINDOW_BLOCK_TABLES and self.window_block_ids is not None

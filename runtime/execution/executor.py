@@ -73,7 +73,11 @@ class Executor:
         return _substitute(ids, jax.device_put(drawn, ids.sharding))
 
     def _upload(self, copy: bool = False) -> dict[Role, jax.Array]:
-        arrays = {role: np.array(array, copy=copy) for role, array in self.inputs.arrays.items()}
+        arrays = {
+            role: np.array(array, copy=copy)
+            for role, array in self.inputs.arrays.items()
+            if role is not Role.INPUT_EMBEDS or self.inputs.has_embeds
+        }
         return jax.device_put(arrays, self._devices.sharding())
 
 

@@ -11,10 +11,20 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from hloserve.common.cache import Holder
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import DRAFT_FILE, ENCODING_FILE, CacheKind, Result
+from hloserve.hlo_tools.contract import (
+    DRAFT_FILE,
+    ENCODING_FILE,
+    VISION_FILE,
+    CacheKind,
+    Result,
+    Role,
+)
 from hloserve.hlo_tools.formats import DRAFT_FROM_BITS
+from hloserve.hlo_tools.image_layout import ImageLayout
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.scan import scan
@@ -26,9 +36,11 @@ from hloserve.runtime.execution import pjrt, sizing
 from hloserve.runtime.execution.batch import TABLE_ROLES, BatchRow
 from hloserve.runtime.execution.compiler import Compiler, digest
 from hloserve.runtime.execution.executor import Executor
+from hloserve.runtime.execution.vision_session import VisionSession, tower_bytes
 from hloserve.runtime.execution.weights import are_packed, load_weights, weights_digest
 from hloserve.runtime.kv.buffers import BufferSpec, DeviceBufferRef
 from hloserve.runtime.kv.manager import KVCacheManager
+from hloserve.runtime.requests.tiles import Tile
 
 COPY_ROWS = 16  # the most tokens in a step of the 4-bit copy
 
@@ -47,7 +59,7 @@ class Session:
 
         With `draft`, it runs the bundle's prediction head.
         """
-        program = load_program(bundle, draft)
+        program = load_program(bundle, DRAFT_FILE if draft else None)
         if program.weights is None:
             raise HloserveError(
                 f"{bundle} is a bare program; give the folder that also holds its weights"
@@ -56,6 +68,8 @@ class Session:
         self.platform = options.platform or "cpu"
         devices = pjrt.Devices(self.platform, options.tensor_parallel_size)
         budget = sizing.kv_budget_bytes(program, options, devices)
+        self.image_layout = None if draft else ImageLayout.read(program.path.parent)
+        reserved_bytes += tower_bytes(program) if self.image_layout else 0
         if budget is not None:
             budget -= reserved_bytes * len(devices.all)
         self.config = config = SessionConfig.from_program(program, options, budget)
@@ -64,6 +78,10 @@ class Session:
                 f"{bundle} gives a text's {config.result}, and no logits; use a model that "
                 f"generates, or serve this one with an {ENCODING_FILE} in its folder"
             )
+        if self.image_layout and not {Role.INPUT_EMBEDS, Role.EMBEDS_MASK} <= {
+            *config.role_indices
+        }:
+            raise HloserveError(f"{bundle} reads images, so it needs input_embeds and embeds_mask")
 
         compiler = Compiler(program, options, config)
         compiled = compiler.compile(devices)
@@ -88,6 +106,7 @@ class Session:
         self.hidden: jax.Array | None = None  # the last step's, if the program has that output
         self._copy: list[Executor] = []
         self.loaded_copy_bytes: int | None = None
+        self._vision: VisionSession | None = None  # from the first image on
 
         for warning in compiled.verdict.warnings:
             logger.warning("%s", warning)
@@ -98,7 +117,8 @@ class Session:
     def fingerprint(self) -> str:
         """Equal for sessions, on any host, whose KV blocks can stand for each other."""
         kv_key, weights = self._identity
-        return digest(kv_key, weights_digest(weights))
+        tower = [(self.bundle / VISION_FILE).read_bytes()] if self.image_layout else []
+        return digest(kv_key, weights_digest(weights), *tower)
 
     @property
     def copy_obstacle(self) -> str | None:
@@ -158,6 +178,18 @@ class Session:
         result, self.hidden = outputs[Result.LOGITS], outputs.get(Result.HIDDEN)
         return result if result.dtype == jnp.float32 else result.astype(jnp.float32)
 
+    def encode(self, tile: Tile) -> np.ndarray:
+        """A tile's features. One thread may call this while another runs steps."""
+
+        def run() -> np.ndarray:
+            if self._vision is None:
+                embeds = scan(self._program.signature).roles[Role.INPUT_EMBEDS]
+                self._vision = VisionSession(self.bundle, self.options, embeds.type.dims[1] or 0)
+            return self._vision.run(tile)
+
+        with Holder() as holder:  # which makes a damaged entry of the cache anew
+            return holder.load(run)
+
     def blank_logits(self) -> Iterator[jax.Array]:
         """Zeros in each shape that `run` returns, and in the same place."""
         for count in sorted({executor.inputs.num_logits for executor in self._executors}):
@@ -180,7 +212,7 @@ class Session:
     def close(self) -> None:
         """Frees the weights and the pool."""
         self.kv_cache.close()
-        self._executors, self._copy = [], []
+        self._executors, self._copy, self._vision = [], [], None
         pjrt.release_host_memory()
 
     def __enter__(self) -> Self:

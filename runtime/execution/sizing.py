@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from hloserve.common import machine
 from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.contract import Role
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.passes.pipeline import run_pipeline
 from hloserve.hlo_tools.program import Program
@@ -88,6 +89,8 @@ def largest_step(config: SessionConfig) -> StepShape:
 
 def smaller_steps(config: SessionConfig, skips_padding: bool) -> list[StepShape]:
     """The other shapes worth compiling. A prefill worker has none that only decodes would use."""
+    if Role.IMAGE_PLACES in config.role_indices:  # compiled for each size as it comes
+        return []
     if skips_padding:
         sizes = [] if config.role == "prefill" else [_SMALL_STEP]
         sizes += [] if config.cache_kinds else [CPU_STEP["T"]]  # an encoder's largest is seldom met

@@ -7,6 +7,7 @@ import numpy as np
 
 from hloserve.hlo_tools.contract import CacheKind, Role
 from hloserve.runtime.execution.batch import TABLE_ROLES, BatchRow
+from hloserve.runtime.execution.image_inputs import fill_features, fill_places
 
 _ALIGNMENT = 64  # at which the CPU device uses an array without copying it
 
@@ -26,6 +27,7 @@ class StepInputs:
         self._tables = [(role, self.arrays[role].reshape(self._rows, -1)) for role in roles]
         self._block_size = block_size
         self._used_rows = self._used_pages = 0
+        self.has_embeds = True  # whether the latest step reads `input_embeds`
 
     def holds(self, tokens: int, rows: int, logits: int) -> bool:
         return tokens <= self._tokens and rows <= self._rows and logits <= self.num_logits
@@ -56,7 +58,11 @@ class StepInputs:
         self._write(Role.SEQ_LENS, lengths)
         self._write(Role.LOGITS_INDICES, wanted)
         self.arrays[Role.REQUEST_DISTRIBUTION][:] = decodes, decodes, len(rows)
-        if Role.INPUT_EMBEDS in self.arrays:
+        if Role.IMAGE_PLACES in self.arrays:
+            fill_places(self.arrays, rows, starts)
+        if Role.EMBEDS_MASK in self.arrays:
+            self.has_embeds = fill_features(self.arrays, rows, starts)
+        elif Role.INPUT_EMBEDS in self.arrays:
             for row, start, end in zip(rows, starts, starts[1:], strict=False):
                 self.arrays[Role.INPUT_EMBEDS][start:end] = row.input_embeds
         if (types := self.arrays.get(Role.TOKEN_TYPE_IDS)) is not None:

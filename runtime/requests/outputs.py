@@ -72,6 +72,7 @@ class EngineStats:
     cached_tokens: int = 0  # of `prompt_tokens`: from the prefix cache, a tier or a peer
     computed_tokens: int = 0  # all that the model ran: prompts, recomputation, decodes and drafts
     generated_tokens: int = 0
+    encoded_image_tokens: int = 0  # that the vision program made
     preemptions: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0

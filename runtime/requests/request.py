@@ -11,6 +11,7 @@ import numpy as np
 
 from hloserve.common.errors import HloserveError, too_long
 from hloserve.runtime.requests.sampling_params import SamplingParams
+from hloserve.runtime.requests.tiles import Tile, check_tiles
 
 MAX_SALT_LENGTH = 1024
 
@@ -58,6 +59,7 @@ class Request:
     cache_salt: str | None = None  # requests share cached blocks only under the same salt
     priority: int = 0  # a lower one starts sooner, and is preempted later
     lora: str | None = None  # the name of one of the session's `lora_modules`
+    tiles: Sequence[Tile] = ()  # of the prompt's images
 
     # The token forms of `params.bad_words`, `.structured_outputs` and `.stop`. A factory gets the
     # index of a choice, on the engine's thread, when that choice first needs it.
@@ -74,6 +76,7 @@ def check_request(request: Request, vocab_size: int, max_model_len: int, pool_to
     _check_length(request, max_model_len, pool_tokens)
     params, salt = request.params, request.cache_salt
     _check_ids("prompt", request.prompt_token_ids, vocab_size)
+    check_tiles(request.tiles, len(request.prompt_token_ids))
     for name in ("stop_token_ids", "logit_bias"):  # `SamplingParams` has checked all but the range
         _check_ids(name, [max(getattr(params, name) or [0])], vocab_size)
     words = request.bad_word_ids

@@ -47,9 +47,17 @@ class Budget:
         tokens = math.ceil(share * min(self.tokens, max(self.work, 0) / cost))
         logits = math.ceil(share * self.logits)
         end = min(sequence.length, reach, done + tokens, max(done, sequence.next_logit) + logits)
+        tile = next(iter(sequence.mutual_tiles()), None)
+        is_mutual = tile is not None and tile.start <= start
+        if tile and is_mutual:  # all or nothing, whatever its share
+            end = tile.end if tile.end <= reach and self.work > 0 else done
+            if end - done > self.tokens:
+                end, self.work = done, 0  # newer prompts must not keep the step full for ever
+        elif tile:
+            end = min(end, tile.start)
         if end > done:
             num_logits = max(0, end - max(start, sequence.next_logit))
-            self.chunks[sequence] = Chunk(sequence, start, end - start, num_logits)
+            self.chunks[sequence] = Chunk(sequence, start, end - start, num_logits, 0, is_mutual)
             self.tokens -= end - done
             self.logits -= num_logits - (old.num_logits if old else 0)
             self.work -= round((end - done) * cost)

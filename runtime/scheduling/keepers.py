@@ -90,7 +90,8 @@ class BlockKeeper(Keeper):
         return range(max(boundary - (self._quota - 2), 0), boundary)
 
     def need(self, sequence: TokenSequence, boundary: int) -> int:
-        return min(self._blocks_for(sequence.length) - self.span(boundary).start, self._quota)
+        count = self._blocks_for(sequence.length) - self.span(boundary).start
+        return min(count, self._quota_of(sequence))
 
     def start(self, sequence: TokenSequence, boundary: int, ids: list[int]) -> None:
         first = self.span(boundary).start
@@ -98,7 +99,7 @@ class BlockKeeper(Keeper):
 
     def lacking(self, sequence: TokenSequence) -> int:
         blocks = sequence.blocks[self.kind]
-        wanted = min(self._blocks_for(sequence.length), blocks.first + self._quota)
+        wanted = min(self._blocks_for(sequence.length), blocks.first + self._quota_of(sequence))
         return max(wanted - len(blocks.ids), 0)
 
     def grow(self, sequence: TokenSequence) -> None:
@@ -139,6 +140,11 @@ class BlockKeeper(Keeper):
     def locate(self, sequence: TokenSequence, index: int) -> int | None:
         blocks = sequence.blocks[self.kind]
         return blocks.ids[index] if index >= blocks.first else super().locate(sequence, index)
+
+    def _quota_of(self, sequence: TokenSequence) -> int:
+        """A mutual tile cannot be cut to fit what is free, so its room is held beforehand."""
+        tiles = sequence.mutual_tiles()
+        return self._quota + (self._blocks_for(max(tile.size for tile in tiles)) if tiles else 0)
 
     def _blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)

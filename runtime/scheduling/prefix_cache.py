@@ -10,9 +10,9 @@ def root_hash(cache_salt: str | None, adapter_digest: bytes = b"") -> bytes:
     return hashlib.sha256(b"root:" + hashlib.sha256(salt).digest() + adapter_digest).digest()
 
 
-def chain_hash(parent: bytes, token_ids: array) -> bytes:
+def chain_hash(parent: bytes, token_ids: array, tile_names: bytes = b"") -> bytes:
     """Names a block by its tokens and, through `parent`, by all earlier ones and the salt."""
-    return hashlib.sha256(parent + token_ids.tobytes()).digest()
+    return hashlib.sha256(parent + token_ids.tobytes() + tile_names).digest()
 
 
 class PrefixCache:

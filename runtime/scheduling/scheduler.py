@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice, takewhile
 
 from hloserve.runtime.scheduling.budget import Budget, StepLimits
-from hloserve.runtime.scheduling.keepers import Keeper, furthest_boundary
+from hloserve.runtime.scheduling.keepers import NO_LIMIT, Keeper, furthest_boundary
 from hloserve.runtime.scheduling.sequence import Chunk, Plan, TokenSequence
 from hloserve.runtime.scheduling.waiting import WaitingQueue
 
@@ -19,6 +19,7 @@ class Scheduler:
     future ones. An entry joins the prefix cache only after the step that fills it, so no row reads
     what another is writing. `start_load` is told of each admission, and how many blocks of it are
     cached. If it returns true, the sequence waits for `finish_load`, while the cache is filled.
+    `ready` says up to which position a running sequence has the features of its images.
     """
 
     def __init__(
@@ -26,9 +27,10 @@ class Scheduler:
         limits: StepLimits,
         keepers: Sequence[Keeper],
         start_load: Callable[[TokenSequence, int], bool] = lambda sequence, boundary: False,
+        ready: Callable[[TokenSequence], int] = lambda sequence: NO_LIMIT,
     ) -> None:
         self._limits, self._keepers, self._start_load = limits, keepers, start_load
-        self._block_size = limits.block_size
+        self._block_size, self._ready = limits.block_size, ready
         self.running: list[TokenSequence] = []  # oldest first
         self.waiting = WaitingQueue()
 
@@ -69,13 +71,13 @@ class Scheduler:
                 continue
             if sequence.num_pending == 1:
                 budget.take_decode(sequence)
-            elif sequence.num_pending:
+            elif sequence.num_pending and self._ready(sequence) > sequence.num_computed:
                 prompts[sequence] = sequence.num_pending
         if not num_preempted and self.waiting:
             prompts |= self._newcomers()
         if prompts:
             self._share(budget, prompts)
-        chunks = sorted(budget.chunks.values(), key=lambda chunk: chunk.num_tokens > 1)
+        chunks = sorted(budget.chunks.values(), key=Chunk.group)
         for keeper in self._keepers:
             for chunk in chunks:
                 keeper.prepare(chunk)
@@ -155,7 +157,7 @@ class Scheduler:
                 continue
             if sequence.loading:
                 continue
-            reach = min(keeper.reach(sequence) for keeper in self._keepers)
+            reach = min(self._ready(sequence), *(k.reach(sequence) for k in self._keepers))
             budget.take_prompt(sequence, 1 if turn else 0.5, reach)
             for keeper in self._keepers:
                 if chunk := budget.chunks.get(sequence):

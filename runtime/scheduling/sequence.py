@@ -1,10 +1,11 @@
 """The scheduler's view of one choice of a request, and of one step."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from hloserve.hlo_tools.contract import CacheKind
+from hloserve.runtime.requests.tiles import Tile, tile_names, tiles_within
 from hloserve.runtime.scheduling.prefix_cache import chain_hash
 
 
@@ -37,8 +38,9 @@ class TokenSequence:
         score_prompt: bool = False,
         priority: int = 0,
         caller: object = None,
+        tiles: Sequence[Tile] = (),
     ) -> None:
-        self.token_ids = array("i", token_ids)
+        self.token_ids, self.tiles = array("i", token_ids), tiles
         self.priority = priority  # a lower one starts sooner, and is preempted later
         self.caller = caller  # the same for sequences that were submitted together
         self.resting = False  # it sits out the next step
@@ -66,12 +68,19 @@ class TokenSequence:
     def num_pending(self) -> int:
         return len(self.token_ids) + len(self.unread) - self.num_computed
 
+    def mutual_tiles(self) -> list[Tile]:
+        """Those still to be computed that each need a chunk to themselves."""
+        if not (self.tiles and self.tiles[0].is_mutual):
+            return []
+        return tiles_within(self.tiles, self.num_computed, self.length)
+
     def block_hashes(self, start: int, stop: int, block_size: int) -> list[bytes]:
         """The hashes of a range of full blocks."""
         hashes = self._hashes
         for index in range(len(hashes), stop):
-            tokens = self.token_ids[index * block_size : (index + 1) * block_size]
-            hashes.append(chain_hash(hashes[-1] if hashes else self._root, tokens))
+            first, end = index * block_size, (index + 1) * block_size
+            parent, names = hashes[-1] if hashes else self._root, tile_names(self.tiles, first, end)
+            hashes.append(chain_hash(parent, self.token_ids[first:end], names))
         return hashes[start:stop]
 
 
@@ -84,15 +93,20 @@ class Chunk:
     num_tokens: int
     num_logits: int  # for the last of its own tokens; each draft has one more
     num_drafts: int = 0  # that its blocks have room for
+    is_mutual: bool = False  # it is a tile whose tokens see each other
 
     @property
     def end(self) -> int:
         return self.start + self.num_tokens
 
+    def group(self, num_drafts: int = 0) -> int:
+        """A step's rows go in this order: those of one token, the mutual ones, and the rest."""
+        return 0 if self.num_tokens + num_drafts == 1 else 1 if self.is_mutual else 2
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    chunks: list[Chunk]  # those of one token come first
+    chunks: list[Chunk]  # by their groups
     num_preempted: int
     spare_tokens: int
     spare_logits: int

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import CacheKind
+from hloserve.hlo_tools.contract import DRAFT_FILE, CacheKind
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.scan import scan
@@ -27,7 +27,7 @@ MAX_ROWS = 16
 
 def draft_bytes(bundle: Path, is_head: bool = False) -> int:
     """The most that a draft model's weights and pool take. Its target's session leaves it free."""
-    program = load_program(bundle, is_head)
+    program = load_program(bundle, DRAFT_FILE if is_head else None)
     config = SessionConfig.from_program(program, SessionOptions(num_blocks=MAX_BLOCKS))
     _refuse_state(config)
     weights = sum(p.type.size_bytes for p in scan(program.signature).weights)

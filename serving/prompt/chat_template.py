@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from hloserve.serving.dialects.reply_parser import ToolUse
 from hloserve.serving.dialects.table import PLAIN_CALLS, TEXT_TAGS, THOUGHT_FORMS
 from hloserve.serving.prompt.evidence import find_conventions
 from hloserve.serving.prompt.history import Turn, as_plain_turns, telling_tools
+from hloserve.serving.prompt.image_parts import ImageMarks, with_parts
 from hloserve.serving.prompt.jinja import compile_template
 from hloserve.serving.prompt.messages import normalize_messages
 from hloserve.serving.prompt.prompts import Chat, ChatPrompt
@@ -25,10 +27,13 @@ _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 class ChatTemplate:
     """One template, with the conventions for tools and reasoning that its output shows."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        self._source = source
+    def __init__(self, source: str, tokenizer: Tokenizer, image_slot: str | None = None) -> None:
+        """`image_slot` is what it should write for an image, if the model reads any."""
+        self._source, self._image_slot = source, image_slot
         self._tokenizer = tokenizer
         self._template = compile_template(source)
+        self._needs_parts = False
+        self._needs_parts = image_slot is not None and not self._shows_plain_content()
         self.conventions = find_conventions(lambda context: "".join(self._pieces(context)))
         controls = {
             token
@@ -47,7 +52,8 @@ class ChatTemplate:
         if not isinstance(variables, Mapping) or variables.keys() & _OWN_VARIABLES:
             own = ", ".join(_OWN_VARIABLES)
             raise HloserveError(f"chat_template_kwargs must be an object that sets none of {own}")
-        messages = normalize_messages(chat.messages, "developer" in self._source)
+        marks = ImageMarks(self._image_slot is not None)
+        messages = normalize_messages(chat.messages, "developer" in self._source, marks)
         tools = with_json_schemas(chat.tools)
         limits.check_values(
             "messages, tools and chat_template_kwargs", [*messages, tools, variables]
@@ -60,6 +66,7 @@ class ChatTemplate:
         if chat.continue_final_message:
             messages[-1]["content"] += end_mark + " "  # the space shows whether the template trims
         messages, tools = self._with_tools(messages, tools, dialect.calls if use else None)
+        messages, images = marks.as_parts(messages)
         context = variables | {
             "messages": messages,
             "tools": tools or None,
@@ -70,17 +77,26 @@ class ChatTemplate:
             check_wanted()
             pieces.append(piece)
         text, form = self._without_idle_breakers("".join(pieces)), dialect.thought
+        if images and (count := text.count(self._image_slot or "")) != len(images):
+            raise HloserveError(
+                f"the chat template shows {count} of the {len(images)} images; put each in a "
+                "user's message"
+            )
         if not chat.continue_final_message:
             # A variable that the samples did not set may have opened a thought.
             opened = (f for f in THOUGHT_FORMS.values() if Thinking.after(text, f) is Thinking.OPEN)
             form = form or next(opened, None)
-            return ChatPrompt(text, Thinking.after(text, form), replace(dialect, thought=form), use)
+            return ChatPrompt(
+                text, Thinking.after(text, form), replace(dialect, thought=form), use, images
+            )
         text, found, rest = text.rpartition(end_mark)
         if not found:
             raise HloserveError("continue_final_message: the chat template drops the last message")
         is_open = form and form.opening in begun and form.closing not in begun
         thinking = Thinking.OPEN if is_open else Thinking.OVER
-        return ChatPrompt(text if rest.startswith(" ") else text.rstrip(), thinking, dialect, use)
+        return ChatPrompt(
+            text if rest.startswith(" ") else text.rstrip(), thinking, dialect, use, images
+        )
 
     def render_as_given(self, messages: Sequence[Turn], variables: Mapping[str, Any]) -> str:
         """For a template with roles of its own, such as a reranker's."""
@@ -118,7 +134,16 @@ class ChatTemplate:
             turns = telling_tools(turns, tools or (), form, known.has_system)
         return known.needs.adapt(turns), known.needs.adapt_tools(tools)
 
+    def _shows_plain_content(self) -> bool:
+        """Some templates for images take only lists of parts, and drop a string in silence."""
+        with suppress(HloserveError):
+            sample = {"messages": [{"role": "user", "content": "Sample text"}]}
+            return "Sample text" in "".join(self._pieces(sample))
+        return False
+
     def _pieces(self, context: Mapping[str, Any]) -> Iterator[str]:
+        if self._needs_parts:
+            context = {**context, "messages": list(map(with_parts, context["messages"]))}
         try:
             yield from self._template.generate(
                 {"documents": None, **self._tokenizer.named_tokens, **context}

@@ -7,6 +7,7 @@ from typing import Any
 
 from hloserve.common.errors import HloserveError
 from hloserve.serving.limits import MAX_MESSAGES
+from hloserve.serving.prompt.image_parts import IMAGE_TYPES, ImageMarks
 
 Message = Mapping[str, Any]
 
@@ -17,18 +18,22 @@ _KNOWN_FIELDS = {"role", "content", "name", "tool_call_id", "tool_calls", *_REAS
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
-def normalize_messages(messages: Sequence[Message], knows_developer: bool) -> list[dict[str, Any]]:
-    """Text content as one string, tool arguments as objects, and no null or empty fields."""
+def normalize_messages(
+    messages: Sequence[Message], knows_developer: bool, images: ImageMarks
+) -> list[dict[str, Any]]:
+    """Content as one string, tool arguments as objects, and no null or empty fields."""
     if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
         raise HloserveError(f"messages must be a list of 1 to {MAX_MESSAGES:,} messages")
-    normalized = [_normalize(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    normalized = [
+        _normalize(message, f"messages[{i}]", images) for i, message in enumerate(messages)
+    ]
     for message in normalized:
         if message["role"] == "developer" and not knows_developer:
             message["role"] = "system"
     return normalized
 
 
-def _normalize(message: Message, where: str) -> dict[str, Any]:
+def _normalize(message: Message, where: str, images: ImageMarks) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise HloserveError(f"{where} must be an object with a role and content")
     role, content = message.get("role"), message.get("content")
@@ -38,7 +43,7 @@ def _normalize(message: Message, where: str) -> dict[str, Any]:
         raise HloserveError(f"{where}.content is missing")
     if message.get("function_call") or message.get("audio"):
         raise HloserveError(f"{where} has function_call or audio; use tool_calls and text")
-    result = {"role": role, "content": _text(content, f"{where}.content")}
+    result = {"role": role, "content": _text(content, f"{where}.content", images)}
     # Templates read fields of their own, such as `tool_plan`.
     result |= {k: v for k, v in message.items() if k not in _KNOWN_FIELDS and v is not None}
     for name in ("name", "tool_call_id", *_REASONING_FIELDS):
@@ -53,12 +58,21 @@ def _normalize(message: Message, where: str) -> dict[str, Any]:
     return result
 
 
-def _text(content: Any, where: str) -> str:
+def _text(content: Any, where: str, images: ImageMarks | None = None) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
-        raise HloserveError(f"{where} must be a string or a list of text parts")
-    return "\n".join(_part_text(part, f"{where}[{i}]") for i, part in enumerate(content))
+        raise HloserveError(f"{where} must be a string or a list of parts")
+    pieces, between = [], ""
+    for index, part in enumerate(content):
+        match part:
+            case {"type": str(kind)} if images and kind in IMAGE_TYPES:
+                pieces.append(images.mark(part, f"{where}[{index}]"))
+                between = ""
+            case _:
+                pieces.append(between + _part_text(part, f"{where}[{index}]"))
+                between = "\n"
+    return "".join(pieces)
 
 
 def _part_text(part: Any, where: str) -> str:
@@ -66,7 +80,7 @@ def _part_text(part: Any, where: str) -> str:
         case str():
             return part
         case {"type": str(kind)} if kind not in _TEXT_PARTS:
-            raise HloserveError(f"{where}.type is {kind!r:.40}; only text is supported")
+            raise HloserveError(f"{where}.type is {kind!r:.40}; only text and images are supported")
         case {"type": str(kind)} if isinstance(part.get(_TEXT_PARTS[kind]), str):
             return part[_TEXT_PARTS[kind]]
     raise HloserveError(f'{where} must be like {{"type": "text", "text": "…"}}')

@@ -11,11 +11,16 @@ class NewGrammar(Exception):
     """The work has met a grammar that is not compiled yet, on a thread that must not wait."""
 
 
+class HasImages(Exception):
+    """Likewise for images, whose time and memory a body's size does not show."""
+
+
 class Preparation:
     """One request's. Its work runs on one thread at a time, and any thread may abandon it."""
 
     def __init__(self, may_compile: bool = True) -> None:
-        self.may_compile = may_compile
+        self.may_compile = may_compile  # and to read images
+        self.reads_paths = False  # of images; never for a server's client
         self._wanted: Future[None] = Future()
         self._shared: dict[Hashable, Any] = {}
 
@@ -42,9 +47,10 @@ class Lanes:
 
     def __init__(self) -> None:
         self._quick, self._large, self._compiling = map(ThreadPoolExecutor, (32, 2, 2))
+        self._images = ThreadPoolExecutor(4)
 
     async def run(self, work: Callable[[Preparation], T], is_large: bool = False) -> T:
-        """Cancelling this abandons the work. After a `NewGrammar`, `work` starts over."""
+        """Cancelling this abandons the work. On a slower lane, `work` starts over."""
         import asyncio  # a blocking caller need not wait for this import
 
         preparation = Preparation(may_compile=False)
@@ -53,8 +59,11 @@ class Lanes:
             try:
                 return await asyncio.wrap_future(lane.submit(work, preparation))
             except NewGrammar:
-                preparation.may_compile = True
-            return await asyncio.wrap_future(self._compiling.submit(work, preparation))
+                lane = self._compiling
+            except HasImages:
+                lane = self._images
+            preparation.may_compile = True
+            return await asyncio.wrap_future(lane.submit(work, preparation))
         except asyncio.CancelledError:
             preparation.abandon()
             raise

@@ -7,6 +7,7 @@ from typing import Any
 from hloserve.serving.dialects.forms import Dialect
 from hloserve.serving.dialects.reasoning import Thinking
 from hloserve.serving.dialects.reply_parser import ToolUse
+from hloserve.serving.prompt.image_parts import ImagePart
 from hloserve.serving.prompt.messages import Message
 from hloserve.serving.prompt.tools import Tool, ToolChoice
 
@@ -33,6 +34,7 @@ class ChatPrompt:
     thinking: Thinking = Thinking.OVER
     dialect: Dialect = field(default_factory=Dialect)
     tools: ToolUse | None = None
+    images: Sequence[ImagePart] = ()  # one for each slot in the text
 
 
 Prompt = str | Sequence[int] | Chat

@@ -28,6 +28,7 @@ _COUNTERS = (
     ("vllm:spec_decode_num_draft_tokens", "draft_tokens", "Draft tokens checked"),
     ("vllm:spec_decode_num_accepted_tokens", "accepted_draft_tokens", "Draft tokens accepted"),
     ("hloserve_computed_tokens", "computed_tokens", "Tokens that the model ran"),
+    ("hloserve_encoded_image_tokens", "encoded_image_tokens", "Made by the vision program"),
     ("hloserve_kv_sent_bytes", "kv_sent_bytes", "KV sent to decode workers"),
     ("hloserve_kv_received_bytes", "kv_received_bytes", "KV pulled from prefill workers"),
     ("hloserve_kv_fallbacks", "kv_fallbacks", "Prompts computed here because a pull failed"),

@@ -296,9 +296,13 @@ class Queries {
   uint32_t Group() const { return op_.heads / op_.kv_heads; }
   int64_t Token(int r) const { return sequence.first_token + uint32_t(first_ + r) / Group(); }
   int64_t Head(int r) const { return sequence.head * Group() + uint32_t(first_ + r) % Group(); }
-  int64_t LastSeen(int r) const { return sequence.first_position + uint32_t(first_ + r) / Group(); }
+  int64_t Position(int r) const { return sequence.first_position + uint32_t(first_ + r) / Group(); }
+  int64_t LastSeen(int r) const {
+    bool is_mutual = op_.first_mutual <= sequence.request && sequence.request < op_.end_mutual;
+    return is_mutual ? sequence.first_position + sequence.tokens - 1 : Position(r);
+  }
   int64_t FirstSeen(int r) const {
-    return op_.window > 0 ? std::max<int64_t>(LastSeen(r) + 1 - op_.window, 0) : 0;
+    return op_.window > 0 ? std::max<int64_t>(Position(r) + 1 - op_.window, 0) : 0;
   }
   Partial At(float* partials, int r) const {
     return Partial(partials + r * Partial::Size(op_.value_dim));

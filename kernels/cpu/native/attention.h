@@ -31,6 +31,7 @@ struct Attention {
   int64_t num_blocks, block_size;
   std::span<const int32_t> query_starts, seq_lens, block_tables;
   int64_t num_requests;
+  int64_t first_mutual, end_mutual;  // the requests whose tokens of this step see each other
   int threads;
 };
 

@@ -287,6 +287,10 @@ void paged_attention(const Call& call) {
   op.sinks = call.weights.vector(call.integer("sinks"), op.heads);
   op.epsilon = call.number("epsilon"), op.soft_cap = call.number("soft_cap");
   op.window = call.integer("window");
+  if (call.integer("mutual")) {
+    const int32_t* ends = call.operand<int32_t>(7).data;
+    op.first_mutual = ends[0], op.end_mutual = ends[1];
+  }
   RunRequests(call, op);
 }
 
@@ -400,6 +404,7 @@ ffi::Error Handle(ffi::RemainingArgs operands, ffi::RemainingRets results,
   try {
     auto label = attributes.get<std::string_view>("label");
     ProfileScope timed(label.has_value() ? *label : "unlabelled");
+    is_background = attributes.contains("background");
     kKernel(Call(operands, results, attributes));
     return ffi::Error::Success();
   } catch (const std::exception& error) {

@@ -123,7 +123,8 @@ void ReadAhead(const void* start, int64_t size) {
 
 void RunParallel(int threads, int64_t count, void (*run)(const void*, int64_t),
                  const void* closure) {
-  static Pool& pool = *new Pool;  // never destroyed: its workers outlive main
+  static Pool* pools = new Pool[2];  // never destroyed: their workers outlive main
+  Pool& pool = pools[is_background];
   uint64_t mode = FloatMode();
   SetFloatMode(kFlushSubnormals);
   threads = std::min<int64_t>({threads, count, kMaxThreads});

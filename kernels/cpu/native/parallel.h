@@ -21,6 +21,10 @@ struct Tally {
 };
 inline thread_local Tally tally;
 
+// Loops that are started while this is set have workers of their own, which the system lets share
+// the cores. So no step waits for the long loops of an image.
+inline thread_local bool is_background = false;
+
 // Calls `body(i)` for each i below `count`, and returns when all have ended. Thread t starts on the
 // t-th of `threads` equal runs of indices, in order, and then helps the others. `body` must not
 // throw. Subnormals are flushed on every thread, so which one runs an index never shows.

@@ -23,7 +23,8 @@ DEFAULTS: Mapping[Op, Mapping[str, Any]] = {
     Op.SELF_ATTENTION: {"q_offset": 0, "k_offset": 0, "v_offset": 0},
     Op.EMBEDDING: {"clamp": False},
     Op.PAGED_ATTENTION: {"q_norm": None, "k_norm": None, "epsilon": 0.0}
-    | {"q_offset": 0, "k_offset": 0, "v_offset": 0, "soft_cap": 0.0, "sinks": None},
+    | {"q_offset": 0, "k_offset": 0, "v_offset": 0, "soft_cap": 0.0, "sinks": None}
+    | {"mutual": False},
     Op.CAUSAL_CONVOLUTION: {"bias": None},
     Op.GATED_DELTA: {"corrects": True, "q_offset": 0, "k_offset": 0, "v_offset": 0},
     Op.ROUTED_EXPERTS: {"biases": None, "down_biases": None},

@@ -11,11 +11,13 @@ import numpy as np
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.entry import parameters_by_value, write_parameters
+from hloserve.hlo_tools.contract import Role
+from hloserve.hlo_tools.entry import parameters_by_value, read_signature, write_parameters
 from hloserve.hlo_tools.formats import DRAFT_FROM_BITS, Format, format_named
 from hloserve.hlo_tools.mlir import Value, ir, stablehlo
 from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
+from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.signature import Parameter, TensorType
 from hloserve.kernels.cpu import stored
 from hloserve.kernels.cpu.library import Codec, Library
@@ -162,7 +164,9 @@ class _Layout:
 
 def pack_weights(module: mlir.Module, library: Library, threads: int) -> Outcome:
     outcome, layout = Outcome(), _Layout(library)
-    bound = [(call, _bind(call, layout) | {"threads": threads}) for call in calls(module)]
+    is_tower = Role.IMAGE_PLACES in scan(read_signature(module)).roles
+    running = {"threads": threads} | ({"background": True} if is_tower else {})
+    bound = [(call, _bind(call, layout) | running) for call in calls(module)]
     if not bound:
         return outcome
     linears = [attributes for call, attributes in bound if call.kernel is Op.LINEAR]

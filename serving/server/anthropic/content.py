@@ -6,11 +6,12 @@ from typing import Any
 
 from hloserve.common.errors import HloserveError
 from hloserve.serving.server.bodies import Object
-from hloserve.serving.server.generation.turns import call_part
+from hloserve.serving.server.generation.turns import Content, call_part, image_content, joined
 
 # Claude Code's first line. It changes with each request, so no prefix would ever be found again.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-_TYPES = {"user": "text and tool_result", "assistant": "text, thinking and tool_use"}
+_TYPES = {"user": "text, image and tool_result", "assistant": "text, thinking and tool_use"}
+_TYPES["tool"] = "text and image"
 
 
 def system_parts(system: str | list[Any]) -> Iterator[Object]:
@@ -25,6 +26,9 @@ def message_parts(role: str, content: str | list[Any], where: str) -> Iterator[O
         match role, block:
             case _, {"type": "text", "text": str(text)}:
                 yield {"role": role, "content": text}
+            case "user" | "tool", {"type": "image", "source": source}:
+                url = _url(source, f"{where}[{index}].source")
+                yield {"role": role, "content": image_content(url)}
             case "assistant", {"type": "thinking", "thinking": str(text)}:
                 yield {"role": role, "reasoning": text}
             case "assistant", {"type": "redacted_thinking"}:  # only its maker can read it
@@ -32,9 +36,9 @@ def message_parts(role: str, content: str | list[Any], where: str) -> Iterator[O
             case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(name)}:
                 yield call_part(call_id, name, block.get("input"))
             case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
-                text = _result_text(block.get("content") or "", f"{where}[{index}].content")
-                text = f"Error: {text}" if block.get("is_error") else text
-                yield {"role": "tool", "tool_call_id": call_id, "content": text}
+                result = _result(block.get("content") or "", f"{where}[{index}].content")
+                result = joined(["Error: ", result], "") if block.get("is_error") else result
+                yield {"role": "tool", "tool_call_id": call_id, "content": result}
             case _:
                 kind = block.get("type") if isinstance(block, dict) else None
                 raise HloserveError(
@@ -43,7 +47,16 @@ def message_parts(role: str, content: str | list[Any], where: str) -> Iterator[O
                 )
 
 
-def _result_text(content: Any, where: str) -> str:
+def _result(content: Any, where: str) -> Content:
     if not isinstance(content, str | list):
-        raise HloserveError(f"{where} must be a string or a list of text blocks")
-    return "\n".join(part["content"] for part in message_parts("tool", content, where))
+        raise HloserveError(f"{where} must be a string or a list of blocks")
+    return joined((part["content"] for part in message_parts("tool", content, where)), "\n")
+
+
+def _url(source: Any, where: str) -> str:
+    match source:
+        case {"type": "base64", "data": str(data)}:
+            return f"data:;base64,{data}"  # the bytes say which format they are
+        case {"type": "url", "url": str(url)}:
+            return url
+    raise HloserveError(f"{where} must be of type base64 or url; files are not supported")

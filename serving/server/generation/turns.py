@@ -8,6 +8,8 @@ from hloserve.common.errors import HloserveError
 from hloserve.serving.limits import MAX_TOOL_NAME_CHARS
 from hloserve.serving.server.bodies import Object
 
+Content = str | list[str | Object]  # a text, or texts and images
+
 _BETWEEN = "\n\n"
 
 
@@ -27,6 +29,19 @@ def checked_name(name: str) -> str:
 def call_part(call_id: str, name: str, arguments: Any) -> Object:
     call = {"id": call_id, "function": {"name": checked_name(name), "arguments": arguments}}
     return {"role": "assistant", "tool_calls": [call]}
+
+
+def image_content(url: str, detail: Any = None) -> Content:
+    return [{"type": "image_url", "image_url": {"url": url, "detail": detail}}]
+
+
+def joined(contents: Iterable[Content], between: str) -> Content:
+    """One text, unless there is an image. Nothing stands between that and its neighbours."""
+    items = (item for each in contents for item in ([each] if isinstance(each, str) else each))
+    runs: list[str | Object] = []
+    for is_text, run in itertools.groupby(items, lambda item: isinstance(item, str)):
+        runs += [between.join(map(str, run))] if is_text else run
+    return "".join(map(str, runs)) if all(isinstance(run, str) for run in runs) else runs
 
 
 def join_turns(parts: Iterable[Object]) -> list[Object]:
@@ -57,6 +72,6 @@ def join_turns(parts: Iterable[Object]) -> list[Object]:
 def _turn(role: str, parts: list[Object]) -> Object:
     turn = {**parts[0], "role": role}
     for name in ("content", "reasoning"):
-        turn[name] = _BETWEEN.join(part[name] for part in parts if part.get(name))
+        turn[name] = joined((part[name] for part in parts if part.get(name)), _BETWEEN)
     turn["tool_calls"] = [call for part in parts for call in part.get("tool_calls", ())]
     return turn

@@ -7,7 +7,7 @@ from pydantic_core import from_json
 from hloserve.common.errors import HloserveError
 from hloserve.serving.limits import MAX_BODY_BYTES
 from hloserve.serving.server.bodies import Object
-from hloserve.serving.server.generation.turns import call_part
+from hloserve.serving.server.generation.turns import Content, call_part, image_content, joined
 from hloserve.serving.server.responses.store import Store
 from hloserve.serving.server.responses.tools import full_name
 
@@ -43,36 +43,40 @@ def part_of(item: Any, where: str = "output") -> Object:
     kind = (item.get("type") or "message") if isinstance(item, dict) else None
     match kind, item:
         case "message", {"role": str(role), "content": content} if role in _ROLES:
-            return {"role": _ROLES[role], "content": _text(content, f"{where}.content")}
+            return {"role": _ROLES[role], "content": _content(content, f"{where}.content")}
         case "reasoning", _:
             thought = item.get("content") or item.get("summary") or ""
-            return {"role": "assistant", "reasoning": _text(thought, f"{where}.content")}
+            return {"role": "assistant", "reasoning": _content(thought, f"{where}.content")}
         case "function_call", {"call_id": str(call_id), "name": str(), "arguments": str(text)}:
             return call_part(call_id, full_name(item), text)
         case "custom_tool_call", {"call_id": str(call_id), "name": str(), "input": str(text)}:
             return call_part(call_id, full_name(item), {"input": text})
         case "function_call_output" | "custom_tool_call_output", {"call_id": str(call_id)}:
-            text = _text(item.get("output"), f"{where}.output")
-            return {"role": "tool", "tool_call_id": call_id, "content": text}
+            output = _content(item.get("output"), f"{where}.output")
+            return {"role": "tool", "tool_call_id": call_id, "content": output}
     raise HloserveError(
         f"{where} has the type {kind!r:.60}; only whole messages, reasoning, and the calls and "
         "outputs of function and custom tools are supported"
     )
 
 
-def _text(content: Any, where: str) -> str:
+def _content(content: Any, where: str) -> Content:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
-        raise HloserveError(f"{where} must be a string or a list of text parts")
-    return "\n".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
+        raise HloserveError(f"{where} must be a string or a list of parts")
+    return joined((_piece(part, f"{where}[{i}]") for i, part in enumerate(content)), "\n")
 
 
-def _part_text(part: Any, where: str) -> str:
+def _piece(part: Any, where: str) -> Content:
     match part:
         case {"type": kind, "text": str(text)} if kind in _TEXT_TYPES:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": "input_image", "image_url": str(url)}:
+            return image_content(url, part.get("detail"))
     kind = part.get("type") if isinstance(part, dict) else None
-    raise HloserveError(f"{where} has the type {kind!r:.40}; only text is supported")
+    raise HloserveError(
+        f"{where} has the type {kind!r:.40}; give text, or an input_image with an image_url"
+    )

@@ -9,6 +9,7 @@ from hloserve.kernels.cpu.library import Codec, load_library
 LINEAR = {"matrix": 0, "next": 0, "norm": -1, "bias": -1, "activation": 0, "epsilon": np.float32(0)}
 LINEAR |= {"ungated": 0}
 ATTENTION = {"q_offset": 0, "k_offset": 0, "v_offset": 0, "q_norm": -1, "k_norm": -1, "window": 0}
+ATTENTION |= {"mutual": 0}
 ATTENTION |= {
     "epsilon": np.float32(0),
     "scale": np.float32(1),

@@ -1,0 +1,1 @@
+"""From an image in a message to tiles in a prompt."""
