@@ -12,6 +12,7 @@ from hloserve.cli.arguments import normalize
 from hloserve.cli.flags import (
     ADAPTERS,
     ENGINE,
+    IMAGES,
     SAMPLING,
     SAMPLING_DEFAULTS,
     SESSION,
@@ -41,13 +42,13 @@ COMMANDS = {
         "--model=M [--host=127.0.0.1 --port=8000]",
         "Serve the OpenAI and Anthropic APIs.",
         defined.SERVE,
-        (SAMPLING_DEFAULTS, SESSION, ADAPTERS, ENGINE, TRANSFER),
+        (SAMPLING_DEFAULTS, SESSION, IMAGES, ADAPTERS, ENGINE, TRANSFER),
     ),
     "generate": Command(
         "--model=M (--prompt=TEXT | --input=FILE.jsonl | < PROMPT)",
         "Answer one prompt, or a file of requests.",
         defined.GENERATE,
-        (SAMPLING, SESSION, ENGINE),
+        (SAMPLING, SESSION, IMAGES, ENGINE),
     ),
     "chat": Command(
         "--model=M", "Talk to a model in the terminal.", defined.CHAT, (SAMPLING, SESSION, ENGINE)

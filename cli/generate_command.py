@@ -1,19 +1,15 @@
 """`hloserve generate`."""
 
-import logging
 import sys
-from pathlib import Path
 
 from absl import flags
 
-from hloserve.cli.flags import SAMPLING
+from hloserve.cli.flags import IMAGES, SAMPLING
 from hloserve.cli.loading import framing, load_llm
 from hloserve.cli.terminal import show_reply
 from hloserve.common.errors import HloserveError
 from hloserve.runtime.requests.sampling_params import SamplingParams
 from hloserve.serving.limits import MAX_BODY_BYTES
-
-logger = logging.getLogger(__name__)
 
 
 def run(values: flags.FlagValues) -> int:
@@ -27,13 +23,20 @@ def run(values: flags.FlagValues) -> int:
         raise HloserveError("--overwrite goes with --output")
     if values.raw and (values.system or values.chat_template):
         raise HloserveError("--raw applies no chat template, so it takes no --system or template")
+    if values.image and (values.raw or values.input):
+        raise HloserveError(
+            "--image goes with neither --raw nor --input; a line's messages hold its own"
+        )
     params = SamplingParams(**SAMPLING.given(values))
     if values.input is None:
         text = values.prompt or _piped_prompt()
-        with load_llm(values, chat_template=values.chat_template) as llm:
-            show_reply(llm.stream(framing(llm, values.raw, values.system)(text), params))
+        with load_llm(values, chat_template=values.chat_template, **IMAGES.given(values)) as llm:
+            frame = framing(llm, values.raw, values.system, values.image or ())
+            show_reply(llm.stream(frame(text), params))
         return 0
-    return _run_batch(values)
+    from hloserve.cli.batch.command import run_batch
+
+    return run_batch(values)
 
 
 def _piped_prompt() -> str:
@@ -50,30 +53,3 @@ def _piped_prompt() -> str:
     if not text:
         raise HloserveError("generate needs --prompt=TEXT, a piped prompt, or --input=FILE.jsonl")
     return text
-
-
-def _run_batch(values: flags.FlagValues) -> int:
-    from hloserve.cli.batch.identity import job_hash
-    from hloserve.cli.batch.job import BatchJob
-    from hloserve.cli.batch.lines import open_input, read_lines
-    from hloserve.cli.batch.output import Output
-
-    path = Path(values.output).expanduser() if values.output else None
-    with open_input(values.input) as file:
-        if path and path.is_file() and path.samefile(file.name):
-            raise HloserveError(f"--output and --input are both {path}; choose another output")
-        with Output(path, job_hash(values)) as output:
-            output.open()
-            lines = read_lines(file) if values.overwrite else output.unfinished(read_lines(file))
-            if output.num_kept:
-                logger.info("Keeping the %d results in %s", output.num_kept, path)
-            with load_llm(values, chat_template=values.chat_template) as llm:
-                output.begin()
-                job = BatchJob(
-                    llm,
-                    values.model,
-                    SAMPLING.given(values),
-                    framing(llm, values.raw, values.system),
-                    output,
-                )
-                return 1 if job.run(lines) else 0

@@ -1,7 +1,8 @@
 """Starts the model that the flags describe."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -13,21 +14,27 @@ from hloserve.serving.prompt.prompts import Chat, Prompt
 logger = logging.getLogger(__name__)
 
 
-def load_llm(values: flags.FlagValues, **more: Any) -> LLM:
+def load_llm(values: flags.FlagValues, bundle: Path | None = None, **more: Any) -> LLM:
+    """`bundle` is the model's, if the caller has found it already."""
     return LLM(
-        values.model,
-        revision=values.revision,
+        bundle or values.model,
+        revision=None if bundle else values.revision,
         **SESSION.given(values) | ENGINE.given(values) | more,
     )
 
 
-def framing(llm: LLM, raw: bool = False, system: str | None = None) -> Callable[[str], Prompt]:
+def framing(
+    llm: LLM, raw: bool = False, system: str | None = None, images: Sequence[str] = ()
+) -> Callable[[str], Prompt]:
     """How a plain text becomes a prompt."""
-    if raw or (not llm.generates and not system):
+    if raw or (not llm.generates and not system and not images):
         return str
     llm.check_generates()
-    if not llm.jobs.model.templates and not system:
+    if not llm.jobs.model.templates and not system and not images:
         logger.info("The model has no chat template, so it continues the prompt as it is")
         return str
     opening = [{"role": "system", "content": system}] if system else []
-    return lambda text: Chat([*opening, {"role": "user", "content": text}])
+    shown = [{"type": "image", "image": image} for image in images]
+    return lambda text: Chat(
+        [*opening, {"role": "user", "content": [*shown, text] if shown else text}]
+    )

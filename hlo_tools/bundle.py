@@ -4,7 +4,7 @@ import json
 import mmap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors
@@ -13,10 +13,13 @@ from hloserve.common.cache import is_entry
 from hloserve.common.errors import HloserveError
 from hloserve.common.text_files import read_json
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import BORROWED_FILE, PROGRAM_FILES
+from hloserve.hlo_tools.contract import BORROWED_FILE, IMAGE_LAYOUT_FILE, PROGRAM_FILES
 from hloserve.hlo_tools.finite import FiniteCheck
 from hloserve.hlo_tools.manifest import Manifest
 from hloserve.hlo_tools.signature import DTYPES, TensorType
+
+if TYPE_CHECKING:
+    from hloserve.hlo_tools.image_layout import ImageLayout
 
 _SAFETENSORS_DTYPES = {"BOOL": "i1", "F8_E4M3": "f8E4M3FN", "F8_E5M2": "f8E5M2"}
 
@@ -38,6 +41,14 @@ def find_program(bundle: Path) -> tuple[Path, Manifest]:
         )
     manifest.check_file(found[0])
     return bundle / found[0], manifest
+
+
+def read_image_layout(bundle: Path) -> "ImageLayout | None":
+    if not (bundle / IMAGE_LAYOUT_FILE).exists():
+        return None
+    from hloserve.hlo_tools.image_layout import ImageLayout  # a model for text needs no pydantic
+
+    return ImageLayout.read(bundle / IMAGE_LAYOUT_FILE)
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], int]:

@@ -52,9 +52,7 @@ class ImageLayout(BaseModel):
         return self.patch_size * self.merge_size
 
     @classmethod
-    def read(cls, bundle: Path) -> Self | None:
-        if not (path := bundle / IMAGE_LAYOUT_FILE).exists():
-            return None
+    def read(cls, path: Path) -> Self:
         try:
             return cls.model_validate(read_json(path))
         except ValidationError as error:

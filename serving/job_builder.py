@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hloserve.common.errors import HloserveError, too_long
-from hloserve.hlo_tools.image_layout import ImageLayout
 from hloserve.runtime.requests.request import BadWordIds, Constraint, Request
 from hloserve.runtime.requests.sampling_params import SamplingParams
 from hloserve.runtime.requests.tiles import Tile
@@ -24,6 +23,7 @@ from hloserve.serving.reply.reader import Job, ReplyText
 from hloserve.serving.text.stops import StopStrings
 
 if TYPE_CHECKING:  # Jinja and llguidance are imported by the first request that needs them
+    from hloserve.hlo_tools.image_layout import ImageLayout
     from hloserve.serving.grammar.compiler import GrammarCompiler, Matcher
     from hloserve.serving.prompt.chat_template import ChatTemplate
 
@@ -38,7 +38,7 @@ class JobBuilder:
         max_model_len: int,
         max_tokens: int | None,
         pool_tokens: int,
-        image_layout: ImageLayout | None = None,
+        image_layout: "ImageLayout | None" = None,
         image_options: ImageOptions | None = None,
     ) -> None:
         self.model = model

@@ -8,7 +8,7 @@ from typing import Any
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import DEFAULT_BLOCK_SIZE, VISION_FILE, Result, Role
-from hloserve.hlo_tools.session_config import MAX_STEP_SIZES
+from hloserve.hlo_tools.step_sizes import MAX_STEP_SIZES
 from hloserve.models import ops
 from hloserve.models.batch import Batch
 from hloserve.models.checkpoints.checkpoint import Checkpoint

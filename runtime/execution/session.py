@@ -15,6 +15,7 @@ import numpy as np
 
 from hloserve.common.cache import Holder
 from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.bundle import read_image_layout
 from hloserve.hlo_tools.contract import (
     DRAFT_FILE,
     ENCODING_FILE,
@@ -24,12 +25,12 @@ from hloserve.hlo_tools.contract import (
     Role,
 )
 from hloserve.hlo_tools.formats import DRAFT_FROM_BITS
-from hloserve.hlo_tools.image_layout import ImageLayout
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.scan import scan
-from hloserve.hlo_tools.session_config import SessionConfig, describe_bytes, weight_bytes
+from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.hlo_tools.signature import DTYPES, Parameter, Signature
+from hloserve.hlo_tools.weight_sizes import describe_bytes, weight_bytes
 from hloserve.kernels.cpu.library import KernelTime, best_library
 from hloserve.kernels.cpu.memory import allocation_program
 from hloserve.runtime.execution import pjrt, sizing
@@ -68,7 +69,7 @@ class Session:
         self.platform = options.platform or "cpu"
         devices = pjrt.Devices(self.platform, options.tensor_parallel_size)
         budget = sizing.kv_budget_bytes(program, options, devices)
-        self.image_layout = None if draft else ImageLayout.read(program.path.parent)
+        self.image_layout = None if draft else read_image_layout(program.path.parent)
         reserved_bytes += tower_bytes(program) if self.image_layout else 0
         if budget is not None:
             budget -= reserved_bytes * len(devices.all)

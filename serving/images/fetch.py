@@ -1,7 +1,6 @@
 """Fetches an image from a host that the operator allows, within a deadline and a size."""
 
 import http.client
-import re
 import socket
 import threading
 import time
@@ -13,15 +12,6 @@ from hloserve.common.errors import HloserveError
 from hloserve.serving import limits
 
 _PORTS = {"http": 80, "https": 443}
-_HOST = re.compile(r"([a-z0-9.-]+|\[[0-9a-f:]+\])(:\d{1,5})?", re.IGNORECASE | re.ASCII)
-
-
-def check_hosts(hosts: Sequence[str]) -> None:
-    if not isinstance(hosts, list | tuple) or not all(_HOST.fullmatch(str(host)) for host in hosts):
-        raise HloserveError(
-            f"allowed_media_domains is {hosts!r:.200}; give a list of whole host names, each with "
-            "an optional :PORT"
-        )
 
 
 def fetch(url: str, hosts: Sequence[str], deadline_s: float) -> bytes:

@@ -51,7 +51,7 @@ class ImageMarks:
         return f"{self._fence}{len(self._parts) - 1}{self._fence}"
 
     def as_parts(self, turns: Sequence[dict[str, Any]]) -> tuple[list[Any], list[ImagePart]]:
-        """The turns in the form that templates take, and their images in the order they have now."""
+        """The turns in the form that templates take, and their images in order."""
         images, shown = [], []
         for turn in turns:
             pieces, content = (turn["content"] or "").split(self._fence), []

@@ -40,7 +40,8 @@ def joined(contents: Iterable[Content], between: str) -> Content:
     items = (item for each in contents for item in ([each] if isinstance(each, str) else each))
     runs: list[str | Object] = []
     for is_text, run in itertools.groupby(items, lambda item: isinstance(item, str)):
-        runs += [between.join(map(str, run))] if is_text else run
+        pieces = list(run)
+        runs += [between.join(map(str, pieces))] if is_text else pieces
     return "".join(map(str, runs)) if all(isinstance(run, str) for run in runs) else runs
 
 

@@ -28,6 +28,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 def _add_model_routes(app: FastAPI, service: Service) -> None:
     card = {"object": "model", "created": int(time.time()), "owned_by": "hloserve"}
     card["max_model_len"] = service.llm.jobs.max_model_len
+    card |= {"input_modalities": ["text", "image"]} if service.llm.jobs.image_layout else {}
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request, body: ChatRequest) -> Response:

@@ -2,10 +2,11 @@
 
 import { call, chunks } from "./api.js";
 import { byId, count, element, sleep } from "./dom.js";
+import { takeImages } from "./images.js";
 
 const ENDINGS = { length: "cut at the token limit", abort: "cut by the server's shutdown" };
 
-const turns = []; // each has a question and its Reply
+const turns = []; // each has a question, its images and its Reply
 let running = null; // the AbortController of the reply in the making
 
 const build = (node) =>
@@ -73,11 +74,22 @@ class Reply {
   }
 }
 
+function content({ question, images }) {
+  if (!images.length) return question;
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return [...parts, { type: "text", text: question }];
+}
+
+function showQuestion({ question, images }) {
+  const pictures = element("div", { class: "pictures" }, images.map((image) => image.view));
+  return element("div", { class: "question" }, [pictures, question]);
+}
+
 function requestBody() {
   const system = byId("system").value;
   const messages = system.trim() ? [{ role: "system", content: system }] : [];
   for (const turn of turns) {
-    if (turn.reply.text || turn === turns.at(-1)) messages.push({ role: "user", content: turn.question });
+    if (turn.reply.text || turn === turns.at(-1)) messages.push({ role: "user", content: content(turn) });
     if (turn.reply.text) messages.push({ role: "assistant", content: turn.reply.text });
   }
   const options = { include_usage: true, continuous_usage_stats: true };
@@ -105,7 +117,7 @@ function figures(first, last) {
 async function answer(turn) {
   const reply = new Reply();
   if (turn.reply) turn.reply.view.replaceWith(reply.view);
-  else byId("turns").append(element("p", { class: "question" }, [turn.question]), reply.view);
+  else byId("turns").append(showQuestion(turn), reply.view);
   turn.reply = reply;
   byId("turns").scrollTop = byId("turns").scrollHeight;
   setRunning(new AbortController());
@@ -138,10 +150,12 @@ export function startChat() {
   const [form, message] = [byId("composer"), byId("message")];
   const hasKeyboard = matchMedia("(any-pointer: fine), (any-pointer: none)").matches;
   byId("keys").hidden = !hasKeyboard;
-  form.onsubmit = (event) => {
+  form.onsubmit = async (event) => {
     event.preventDefault();
-    if (running || !message.value.trim()) return;
-    turns.push({ question: message.value });
+    if (running) return;
+    const images = await takeImages();
+    if (!message.value.trim() && !images.length) return;
+    turns.push({ question: message.value, images });
     message.value = "";
     answer(turns.at(-1));
   };

@@ -3,6 +3,7 @@
 import { call } from "./api.js";
 import { startChat } from "./chat.js";
 import { byId, sleep } from "./dom.js";
+import { startImages } from "./images.js";
 import { showPool, showReport } from "./model.js";
 
 let hasReport = false;
@@ -26,6 +27,7 @@ function showTab() {
 async function start() {
   const [model] = (await call("v1/models")).data;
   byId("model-name").textContent = model.id;
+  if (model.input_modalities?.includes("image")) startImages();
   for (;;) {
     await sleep(1000);
     if (document.hidden || byId("model-view").hidden) continue;
