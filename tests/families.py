@@ -142,6 +142,16 @@ FAMILIES = {
     "gpt2": TOKENS
     | {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 4200}
     | {"scale_attn_by_inverse_layer_idx": True},
+    "idefics3": wrapped("idefics3", "llama", BASE, VISION, pad_token_id=257),
+    "smolvlm": wrapped("smolvlm", "llama", BASE, VISION, pad_token_id=257),
+    "qwen3_vl": wrapped(
+        "qwen3_vl",
+        "qwen3_vl_text",
+        BASE
+        | {"head_dim": 24, "rope_theta": 5e6}
+        | {"rope_scaling": {"rope_type": "default", "mrope_section": [6, 3, 3]}},
+        QWEN_VISION | {"deepstack_visual_indexes": [0]},
+    ),
     "qwen3_5": wrapped(
         "qwen3_5",
         "qwen3_5_text",
@@ -183,7 +193,11 @@ def random_weight(random, name, shape, norm_offset):
     """Large enough that every op matters."""
     if "A_log" in name:
         return random.uniform(-4, 0.5, shape)
-    if re.search(r"(norm|ln_).*weight|norm$|scale$|scalar$", name):
+    if name.endswith(("put_min", "put_max")):
+        return random.uniform(1, 3, shape) * (1 if name.endswith("max") else -1)
+    if re.search(r"patch_embed(ding|.proj).weight", name):
+        return random.normal(0, np.prod(shape[1:]) ** -0.5, shape)
+    if re.search(r"(norm|ln_|ln\d|_ln).*weight|norm$|scale$|scalar$", name):
         return random.uniform(0.5, 1.5, shape) - norm_offset
     if len(shape) == 1 or "bias" in name or "conv1d" in name or "conv.weight" in name:
         return random.normal(0, 0.5, shape)
@@ -219,6 +233,7 @@ def write_published(folder, family, **changes) -> Path:
     model = reference_class(fields).from_config(transformers.AutoConfig.from_pretrained(folder))
     for name, tensor in model.state_dict().items():
         offset = family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+        offset &= not re.search("vision_tower|visual", name)
         values = random_weight(random, name, tensor.shape, offset and "attn.norm" not in name)
         is_clamped = family == "gpt_oss" and name.endswith("gate_up_proj")
         tensor.copy_(torch.tensor(values * (4 if is_clamped else 1)))

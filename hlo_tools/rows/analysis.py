@@ -166,7 +166,7 @@ class RowAnalysis:
         strangers = [
             role for index, role in roles.items() if not self._plays(operands[index], role)
         ]
-        is_of_patches = directions == [self.roles.get(Role.PATCH_START_LOC)]
+        is_of_patches = self._plays(directions[0], Role.PATCH_START_LOC)
         if isinstance(state, Whole):
             pass
         elif is_of_patches and isinstance(state, Rows) and by_row[0].type.shape[0] == state.period:

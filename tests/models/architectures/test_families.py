@@ -107,7 +107,7 @@ def test_a_multimodal_checkpoint_says_that_images_are_off(tmp_path, caplog):
     resolve._report_images.cache_clear()
     with caplog.at_level("INFO"):
         resolve_bundle(str(write_published(tmp_path, "gemma3")))
-    assert "Images and audio are off" in caplog.text
+    assert "Images are off" in caplog.text
 
 
 def test_an_unknown_model_type_is_refused_before_any_export(tmp_path, caplog):
