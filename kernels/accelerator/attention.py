@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from hloserve.hlo_tools.reference_attention import capped, locate_tokens
+from hloserve.hlo_tools.reference_attention import capped, locate_tokens, mutual_ends
 from hloserve.kernels.accelerator.tiles import cut_tiles, real_starts, zero_padding
 
 LOWEST = float(jnp.finfo(jnp.float32).min)  # a peak starts here, since -inf - -inf is NaN
@@ -23,12 +23,16 @@ class Pages(NamedTuple):
     def locate(self, tokens: int, pool: Array) -> tuple[Array, Array]:
         return locate_tokens(tokens, pool, *self[:3], self.distribution[2])
 
-    def plan(self, tokens: int, tile_tokens: int, aligned: bool = False) -> Array:
-        """Four rows: each tile's request, its first token's slot, its count, and that position."""
+    def plan(self, tokens: int, tile_tokens: int, mutual: bool, aligned: bool = False) -> Array:
+        """Four rows: each tile's request, its first token's slot, its count, and that position.
+
+        With `mutual`, a fifth has the position before which it sees all keys, or 0.
+        """
         starts = real_starts(self.starts, self.distribution)
         request, slot, count = cut_tiles(starts, tokens, tile_tokens, aligned)
         position = self.seq_lens[request] - (starts[request + 1] - slot)
-        return jnp.stack([request, slot, count, position])
+        ends = [mutual_ends(self.seq_lens, self.distribution)[request]] if mutual else []
+        return jnp.stack([request, slot, count, position, *ends])
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,11 @@ class Scoring:
     value_size: int  # a value is the start of a head's last side
     window: int = 0
     soft_cap: float = 0
+    mutual: bool = False
+
+    def ages(self, positions: Array, keys: Array, mutual_end: Array | int) -> Array:
+        ages = positions - keys
+        return jnp.where(keys < mutual_end, jnp.maximum(ages, 0), ages) if self.mutual else ages
 
     def first_key(self, position: Array) -> Array:
         return jnp.maximum(position + 1 - self.window, 0) if self.window else position * 0

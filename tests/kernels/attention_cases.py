@@ -10,6 +10,7 @@ from hloserve.hlo_tools.ops import Mark, Op
 from tests.kernels.harness import reference_of
 
 TOKENS, ROWS, NUM_BLOCKS, LONGEST = 96, 4, 40, 150
+IMAGE = range(95, 140)  # in the longest sequence of a mutual case
 # heads, KV heads, head size, block size, window, and maybe the settings of a `Case`
 SHAPES = [
     (1, 1, 6, 16, 0),
@@ -17,7 +18,7 @@ SHAPES = [
     (4, 2, 128, 32, 0),
     (7, 1, 72, 48, 0),
     (3, 3, 64, 32, 37),
-    (6, 2, 24, 16, 20, "soft_cap", "sinks"),
+    (6, 2, 24, 16, 20, "soft_cap", "sinks", "mutual"),
     (7, 1, 54, 32, 0, "latent"),
 ]
 
@@ -43,6 +44,7 @@ class Case:
         ]
         scale, sides = {"scale": 1.5 * head_dim**-0.5}, 1 if "latent" in extras else 2
         cap = {"soft_cap": 2.0} if "soft_cap" in extras else {}
+        cap |= {"mutual": True} if "mutual" in extras else {}
         return cls(
             Mark(Op.LATENT_ATTENTION, attributes=scale | {"value_size": head_dim - 10})
             if sides == 1
@@ -53,6 +55,9 @@ class Case:
             [random.normal(1, 2, heads).astype(np.float32)] * ("sinks" in extras),
         )
 
+    def is_image(self, sequence, position):
+        return "mutual" in self.mark.attributes and sequence == 3 and position in IMAGE
+
     def operands(self, chunks, pool):
         """`chunks` has (sequence, start, stop) for each row."""
         qkv = [np.concatenate([self.sequences[s][i][a:b] for s, a, b in chunks]) for i in range(3)]
@@ -61,7 +66,7 @@ class Case:
         starts = np.pad(np.cumsum([0] + [b - a for _, a, b in chunks]), (0, spare), "edge")
         lengths = np.pad([b for *_, b in chunks], (0, spare))
         tables = np.pad(self.tables[[s for s, *_ in chunks]], ((0, spare), (0, 0)))
-        batch = (starts, lengths, tables, [0, 0, len(chunks)])
+        batch = (starts, lengths, tables, [0, int(self.is_image(*chunks[0][:2])), len(chunks)])
         if self.mark.op is Op.LATENT_ATTENTION:
             qkv = [qkv[0], qkv[1][:, 0]]
         return [*qkv, pool, *(np.array(x, np.int32) for x in batch), *self.sinks]
@@ -72,9 +77,14 @@ class Case:
         outputs = [[] for _ in self.sequences]
         while left := [s for s, (q, *_) in enumerate(self.sequences) if len(outputs[s]) < len(q)]:
             chunks, budget = [], TOKENS
-            for s in random.permutation(left)[: random.integers(1, ROWS + 1)]:
+            chosen = random.permutation(left)[: random.integers(1, ROWS + 1)]
+            for s in sorted(chosen, key=lambda s: not self.is_image(s, len(outputs[s]))):
                 start = len(outputs[s])
                 size = min(random.choice([1, 2, 17, 90]), len(self.sequences[s][0]) - start, budget)
+                if self.is_image(s, start):
+                    size = IMAGE.stop - start
+                elif self.is_image(s, IMAGE.start) and start < IMAGE.start:
+                    size = min(size, IMAGE.start - start)
                 chunks += [(s, start, start + size)] if size else []
                 budget -= size
             mixed, pool = kernel(*self.operands(chunks, pool))

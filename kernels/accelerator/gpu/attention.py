@@ -67,7 +67,7 @@ def attend(
     )(pool, saturate(sides, pool.dtype), *pages.locate(tokens, pool))
 
     tiling = Tiling.choose(q, pool, len(pages.seq_lens), scoring.value_size)
-    plan = pages.plan(tokens, tiling.tokens)
+    plan = pages.plan(tokens, tiling.tokens, scoring.mutual)
     peaks, totals, mixed = launch(
         partial(_attend, tiling=tiling, scoring=scoring),
         [
@@ -125,7 +125,9 @@ def _attend(
         triton.load(q_ref.at[*place, features], mask=is_real & (features < end), other=0.0)
         for features, end in pieces
     ]
-    low, high = scoring.first_key(first), jnp.where(count > 0, first + count, 0)
+    mutual_end = plan_ref[4, pl.program_id(0)] if scoring.mutual else 0
+    low = scoring.first_key(first)
+    high = jnp.where(count > 0, jnp.maximum(first + count, mutual_end), 0)
 
     def add_keys(turn: Array, state: Softmax) -> Softmax:
         keys = (turn * tiling.splits + split) * tiling.keys + jnp.arange(tiling.keys)
@@ -141,7 +143,7 @@ def _attend(
         k = [load(0, *piece) for piece in pieces]
         dots = reduce(jnp.add, map(dot_rows, queries, k))
         v = k[0] if sides == 1 else load(1, *pieces[0])
-        return scoring.add(state, dots, first + tokens - keys[None, :], v)
+        return scoring.add(state, dots, scoring.ages(first + tokens, keys[None, :], mutual_end), v)
 
     def turns_before(key_tile: Array) -> Array:
         return pl.cdiv(jnp.maximum(key_tile - split, 0), tiling.splits)

@@ -108,7 +108,7 @@ def attend(
             (kv_heads, rows, size), lambda i, _, slots, *rest: (0, slots[i] // tile_tokens, 0)
         )
 
-    plan = pages.plan(tokens, tile_tokens, aligned=True)
+    plan = pages.plan(tokens, tile_tokens, scoring.mutual, aligned=True)
     # The table would not fit in SMEM, so a tile gets its own row, as whole tiles of a vector.
     tables = jnp.pad(pages.tables, ((0, 0), (0, -pages.tables.shape[1] % (8 * LANES))))
     table = pl.BlockSpec(tables.shape[1:], lambda i, row, *_: (row[i],), memory_space=pltpu.SMEM)
@@ -154,9 +154,10 @@ def attend(
 def _attend(*refs: Any, keys: Spans, values: Spans, group: int, scoring: Scoring) -> None:
     """A tile is one request's tokens in one block of queries. The next tile may share the block."""
     slot, count, first = (ref[pl.program_id(0)] for ref in refs[1:4])
-    table_ref, q_ref, sinks_ref, pool_ref, out_ref, kv_ref, arrived, *softmax_refs = refs[4:]
+    mutual_end = refs[4][pl.program_id(0)] if scoring.mutual else 0
+    table_ref, q_ref, sinks_ref, pool_ref, out_ref, kv_ref, arrived, *softmax_refs = refs[-10:]
     rows, key_tile, block_size = q_ref.shape[1], kv_ref.shape[1], pool_ref.shape[1]
-    low, high = scoring.first_key(first), first + count
+    low, high = scoring.first_key(first), jnp.maximum(first + count, mutual_end)
     own_row = lax.rem(slot * group, rows)  # its first in the block
 
     def each_copy(tile: Array, action: str) -> None:
@@ -179,7 +180,7 @@ def _attend(*refs: Any, keys: Spans, values: Spans, group: int, scoring: Scoring
         each_copy(tile, "wait")
         buffer, origin = lax.rem(tile, 2), tile * key_tile
         tokens = lax.div(count_along(0, rows, key_tile), group) - lax.div(own_row, group)
-        ages = first + tokens - origin - count_along(1, rows, key_tile)
+        ages = scoring.ages(first + tokens, origin + count_along(1, rows, key_tile), mutual_end)
         positions = origin + count_along(0, key_tile, values.size)
         is_stored = (low <= positions) & (positions < high)  # any other position may hold NaN
         for head, (k_start, v_start) in enumerate(zip(keys.starts, values.starts, strict=True)):

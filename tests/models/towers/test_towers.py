@@ -15,12 +15,13 @@ from tests.families import reference_class
 from tests.towers import FIRST_ID, FORMS, asking, picture, write_published
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PARAMS = SamplingParams(max_tokens=12, temperature=0, logprobs=0, ignore_eos=True)
+PARAMS = SamplingParams(max_tokens=12, temperature=0, logprobs=10, ignore_eos=True)
 PROCESSORS = {"idefics3": "Idefics3", "smolvlm": "SmolVLM", "gemma3": "Gemma3", "gemma4": "Gemma4"}
 PICTURES = [picture(150, 61, 1), picture(9, 20, 2)]
 
 
 def mean_error(checkpoint, result, **inputs):
+    """Over the likeliest tokens, since the first alone is often near certain."""
     import torch
 
     fields = json.loads((checkpoint / "config.json").read_text())
@@ -33,8 +34,10 @@ def mean_error(checkpoint, result, **inputs):
         inputs[name] = (ids == FIRST_ID).long()
     with torch.no_grad():
         logits = model(ids, use_cache=False, logits_to_keep=len(tokens), **inputs).logits[0]
-    theirs = logits.log_softmax(-1).numpy()[range(len(tokens)), tokens]
-    error = np.abs([scored.logprob for scored in choice.logprobs] - theirs).mean()
+    pairs = zip(choice.logprobs, logits.log_softmax(-1).numpy(), strict=True)
+    error = np.mean(
+        [abs(top.logprob - row[top.token_id]) for ours, row in pairs for top in ours.top]
+    )
     print(f"mean error {error:.5f}")
     return error
 
@@ -71,7 +74,7 @@ def test_smolvlm_reads_a_sign_as_transformers_does(tmp_path):
     sign.save(path := tmp_path / "sign.jpg")
     checkpoint, question = download_checkpoint(SMOL_VLM), "What does the sign say?"
     with LLM(SMOL_VLM, max_image_tokens=64, num_blocks=40, speculative="off") as llm:
-        (result,) = llm.chat(asking(path, question), SamplingParams(temperature=0, logprobs=0))
+        (result,) = llm.chat(asking(path, question), SamplingParams(temperature=0, logprobs=5))
     assert "for sale" in result.text.lower()
     processor = transformers.AutoProcessor.from_pretrained(checkpoint)
     parts = [{"type": "image"}, {"type": "text", "text": question}]

@@ -29,8 +29,8 @@ HEADS = {
 }
 
 
-def on_devices(count, function, *arguments):
-    code = f"import json, {__name__} as t; print(json.dumps(t.{function}(*{arguments!r})))"
+def on_devices(count, function, *arguments, module=__name__):
+    code = f"import json, {module} as t; print(json.dumps(t.{function}(*{arguments!r})))"
     environment = os.environ | {
         "JAX_NUM_CPU_DEVICES": str(count),
         "PYTHONPATH": os.pathsep.join(sys.path),
