@@ -18,7 +18,7 @@ from hloserve.common.text_files import read_settings, refuse_lfs_pointer
 
 SETTINGS_FILE, TENSORS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
-_PREFIX = re.compile(r"^((model|language_model|transformer)\.)+")
+_PREFIX = re.compile(r"^((model|language_model|text_model|transformer)\.)+")
 # Settings that make it more than a term of low rank, beside every `use_…` and `…_config`.
 _UNSUPPORTED = ("lora_bias", "modules_to_save", "layer_replication", "target_parameters")
 _ALSO_UNSUPPORTED = ("trainable_token_indices", "alora_invocation_tokens")

@@ -142,7 +142,13 @@ FAMILIES = {
     "gpt2": TOKENS
     | {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 4200}
     | {"scale_attn_by_inverse_layer_idx": True},
-    "idefics3": wrapped("idefics3", "llama", BASE, VISION, pad_token_id=257),
+    "idefics3": wrapped(
+        "idefics3",
+        "llama",
+        BASE | {"architectures": ["VLlama3ForCausalLM"]},
+        VISION,
+        pad_token_id=257,
+    ),
     "smolvlm": wrapped("smolvlm", "llama", BASE, VISION, pad_token_id=257),
     "qwen3_vl": wrapped(
         "qwen3_vl",

@@ -8,7 +8,7 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 from PIL import Image
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from tests import families
@@ -36,7 +36,7 @@ _QWEN = (
 _GEMMA3 = (
     ("<image_soft_token>", "<start_of_image>", "<end_of_image>"),
     "<start_of_image>",
-    COLOURS | {"size": {"height": 56, "width": 56}},
+    COLOURS | {"size": {"height": 56, "width": 56}, "image_seq_length": 49},
 )
 _GEMMA4 = (
     ("<|image|>", "<|image>", "<image|>"),
@@ -104,7 +104,21 @@ def write_published(folder, form):
     """Returns a checkpoint, as transformers saves it."""
     family, changes, *_ = FORMS[form]
     families.write_published(folder, family, image_token_id=FIRST_ID, **changes)
+    if form == "gemma3":  # as it was published
+        weights = load_file(path := folder / "model.safetensors")
+        renamed = {n.replace("_tower.", "_tower.vision_model."): w for n, w in weights.items()}
+        save_file(renamed, path, {"format": "pt"})
     return _with_text_side(folder, form)
+
+
+def tower_of(form):
+    from hloserve.models import towers
+
+    family, changes, _, _, processor = FORMS[form]
+    fields = families.config_of(family, **changes)
+    build = next(each.build for each in towers.FAMILIES if family in each.model_types)
+    settings = towers.family.Settings(fields, fields["vision_config"], processor)
+    return build(settings, fields["text_config"]["hidden_size"])
 
 
 def write_bundle(folder, form):
@@ -112,16 +126,12 @@ def write_bundle(folder, form):
     from hloserve.models.architectures import build_model, read_config
     from hloserve.models.exporting.checkpoint_export import convert, read_checkpoint
     from hloserve.models.exporting.weight_tree import WeightTree
-    from hloserve.models.towers import FAMILIES as TOWERS
-    from hloserve.models.towers.family import Settings
 
-    (family, changes, _, _, processor), random = FORMS[form], np.random.default_rng(0)
+    (family, changes, *_), tower, random = FORMS[form], tower_of(form), np.random.default_rng(0)
     (source := folder / "checkpoint").mkdir(parents=True)
-    write_json(source / "config.json", fields := families.config_of(family, **changes))
+    write_json(source / "config.json", families.config_of(family, **changes))
     write_tokenizer(source)
     config = read_config(_with_text_side(source, form) / "config.json")
-    build = next(each.build for each in TOWERS if family in each.model_types)
-    tower = build(Settings(fields, fields["vision_config"], processor), config.hidden_size)
     leaves = WeightTree(build_model(config)).leaves | WeightTree({"visual": tower}).leaves
     weights = {
         name: families.random_weight(random, name, leaf.shape, 0).astype(ml_dtypes.bfloat16)
@@ -129,7 +139,7 @@ def write_bundle(folder, form):
     }
     save_file(weights, source / "model.safetensors")
     (bundle := folder / "bundle").mkdir()
-    with mock.patch.object(build, "rules", lambda _: {r"^visual\.": ""}):
+    with mock.patch.object(type(tower), "rules", lambda _: {r"^visual\.": ""}):
         convert(read_checkpoint(source, rules={}), bundle, 32)
     return bundle
 

@@ -37,7 +37,9 @@ from tests.kernels.accelerator.real_shapes import (
     write_recurrent_program,
 )
 from tests.models.greedy import greedy
+from tests.runtime.engine.test_images import scores
 from tests.serving.test_adapters import FIRST, FIRST_TERMS, write_adapter
+from tests.towers import write_bundle
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +67,21 @@ def test_an_encoder_gives_the_cpus_vectors(platform, monkeypatch, tmp_path):
     expected = embed()
     interpret(platform, monkeypatch, tmp_path)
     np.testing.assert_allclose(embed(), expected, atol=0.01)
+
+
+@pytest.mark.slow
+def test_an_image_gives_the_cpus_answer_and_its_tower_lowers(
+    platform, monkeypatch, tmp_path, capsys
+):
+    bundle = write_bundle(tmp_path, "gemma3")
+    inspect_command.run(bundle / "vision.mlirbc", SessionOptions(platform=platform), True, None)
+    assert json.loads(capsys.readouterr().out)["passes"][-1]["changes"]["linear kernels"] == 14
+
+    options = {"platform": "cpu", "max_num_seqs": 1, "num_blocks": 6, "max_model_len": 64}
+    first, second = expected = np.array(scores(bundle, **options))
+    interpret(platform, monkeypatch, tmp_path)
+    error = np.abs(scores(bundle, **options) - expected).mean()
+    assert 0 < error < np.abs(first - second).mean() / 5
 
 
 @pytest.mark.slow

@@ -32,6 +32,11 @@ sys.path[:0] = root, root + "/gguf-py"
 import conversion, gguf
 from conversion import base
 source, file = map(pathlib.Path, sys.argv[1:3])
+if len(sys.argv) > 4:  # the tower's file
+    fields = base.ModelBase.load_hparams(source, False)
+    name = base.get_model_architecture(fields, base.ModelType.MMPROJ)
+    kind = conversion.get_model_class(name, mmproj=True)
+    kind(source, gguf.LlamaFileType.ALL_F32, pathlib.Path(sys.argv[4]), eager=True).write()
 saved = (source / "tokenizer.json").read_text()
 padded = {{"model": {{"vocab": [0] * {VOCAB_SIZE}}}, "added_tokens": []}}
 (source / "tokenizer.json").write_text(json.dumps(padded))  # or the embedding is cut to it

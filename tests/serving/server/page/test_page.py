@@ -5,12 +5,15 @@ from contextlib import closing
 
 import pytest
 
+from hloserve import LLM
 from hloserve.serving.limits import MAX_MARKDOWN_CHARS
 from hloserve.serving.server.page.markdown import markdown_tree
 from hloserve.serving.server.page.routes import FILES
 from tests.serving.processes import KEY, Server, wait_until
 from tests.serving.scripted import ANSWER, THINK, THOUGHT
+from tests.serving.server.fixtures import served_here
 from tests.serving.server.page.browser import ENTER, ESCAPE, SHIFT, chromium
+from tests.towers import file_of, picture, write_bundle
 
 MARKUP = """\
 # Plan
@@ -145,3 +148,31 @@ def test_model_tab_shows_the_passes_and_the_live_pool_and_fits_a_phone(chat):
     for tab in ("model", "chat"):
         chat.click(f"#{tab}-tab")
         assert chat.evaluate(f"document.getElementById('{tab}-view').scrollWidth") <= 360
+
+
+@pytest.mark.slow
+def test_images_are_attached_removed_and_sent_again_with_the_next_question(page, tmp_path):
+    assert page.evaluate("document.getElementById('attach').hidden")  # this model reads none
+    files = {"small.png": file_of(picture()), "note.png": b"text"}
+    files["large.bmp"] = file_of(picture(2400, 400), "BMP")
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    bundle = write_bundle(tmp_path, "idefics3")
+    with (
+        LLM(bundle, num_blocks=64, max_tokens=3, speculative="off") as llm,
+        served_here(llm) as own,
+    ):
+        page.do("/url", url=own.url)
+        page.texts("#attach:not([hidden])")
+        page.type("#files", "\n".join(str(tmp_path / name) for name in (*files, "small.png")))
+        wait_until(lambda: len(page.texts("#attached button")) == 3)
+        assert page.texts("#unreadable")[0].startswith("note.png is not an image")
+        page.click("#attached button:last-child")
+        page.type("#message", f"What?{ENTER}")
+        assert "0 of " in page.texts(f"{DONE} .note")[0]
+        assert len(page.texts(".question canvas")) == 2
+        assert llm.engine.stats().encoded_image_tokens == 9 * (10 + 4)
+        page.type("#message", f"And?{ENTER}")
+        wait_until(lambda: len(page.texts('article[aria-busy="false"]')) == 2)
+        assert llm.engine.stats().cached_tokens > 9 * (10 + 4)
+    page.do("/url", url=page.server.url)
