@@ -58,6 +58,8 @@ class Adapter:
 
 
 def _check(settings: Mapping[str, Any]) -> None:
+    if not isinstance(scales_by_root := settings.get("use_rslora", False), bool):
+        raise HloserveError(f"use_rslora is {scales_by_root!r:.40}; it must be true or false")
     wrong = [
         name
         for name, value in settings.items()
@@ -87,8 +89,10 @@ def _terms(settings: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> di
         scale = _setting(settings, "lora_alpha", "alpha_pattern", module)
         scale /= math.sqrt(rank) if settings.get("use_rslora") else rank
         term = Term(pair["A"], np.ascontiguousarray(pair["B"].T * scale))
-        if not all(np.isfinite(side).all() for side in term):
-            raise HloserveError(f"{module} holds a NaN or an infinity; use an earlier checkpoint")
+        if not all((abs(side) <= np.finfo(np.float16).max).all() for side in term):
+            raise HloserveError(
+                f"{module} holds a NaN or an infinity, in float16; use an earlier checkpoint"
+            )
         terms[f"{_PREFIX.sub('', module)}.weight"] = term
     if not terms:
         raise HloserveError(f"{TENSORS_FILE} is empty; save the adapter again")
@@ -99,4 +103,7 @@ def _setting(settings: Mapping[str, Any], name: str, patterns: str, module: str)
     """A pattern is matched against the end of a module's name, and the first one wins."""
     own = dict(settings.get(patterns, {}))
     found = (own[key] for key in own if re.fullmatch(rf"(.*\.)?({key})", module))
-    return next(found, settings.get(name, 8))
+    value = next(found, settings.get(name, 8))
+    if type(value) not in (int, float) or not math.isfinite(value):
+        raise HloserveError(f"{name} or {patterns} has {value!r:.40}; it must be a number")
+    return value

@@ -100,9 +100,11 @@ def asking(*parts):
     return [{"role": "user", "content": content}]
 
 
-def write_published(folder, form):
+def write_published(folder, form, **text):
     """Returns a checkpoint, as transformers saves it."""
     family, changes, *_ = FORMS[form]
+    text = changes.get("text_config", FAMILIES[family]["text_config"]) | text
+    changes = changes | {"text_config": text}
     families.write_published(folder, family, image_token_id=FIRST_ID, **changes)
     if form == "gemma3":  # as it was published
         weights = load_file(path := folder / "model.safetensors")

@@ -41,6 +41,8 @@ from tests.runtime.engine.test_images import scores
 from tests.serving.test_adapters import FIRST, FIRST_TERMS, write_adapter
 from tests.towers import write_bundle
 
+pytestmark = pytest.mark.usefixtures("unoptimized_sessions")
+
 
 @pytest.fixture(scope="module")
 def experts_bundle(tmp_path_factory):

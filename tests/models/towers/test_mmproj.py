@@ -89,7 +89,8 @@ def test_a_model_finds_its_own_tower_by_name(model, chosen, others):
 @pytest.mark.skipif("LLAMA_CPP_SOURCE" not in os.environ, reason="needs llama.cpp's converter")
 @pytest.mark.parametrize("form", HEADERS)
 def test_converted_files_see_what_their_checkpoint_sees(tmp_path, form):
-    source, file = write_published(tmp_path / "checkpoint", form), tmp_path / "a.gguf"
+    unsaid = {"pad_token_id": 0} | ({"query_pre_attn_scalar": 24} if form == "gemma3" else {})
+    source, file = write_published(tmp_path / "checkpoint", form, **unsaid), tmp_path / "a.gguf"
     files = source, file, json.dumps(TOKENIZER), tmp_path / "mmproj-a.gguf"
     subprocess.run([sys.executable, "-c", CONVERT, *files], check=True)
 
