@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hloserve.common.errors import HloserveError
+from hloserve.common.paths import user_path
 from hloserve.hlo_tools.contract import DRAFT_FILE, ENCODING_FILE
 from hloserve.hlo_tools.encoding import Encoding
 from hloserve.hlo_tools.options import SessionOptions
@@ -53,7 +54,7 @@ def split_options(options: Mapping[str, Any]) -> Options:
         close = difflib.get_close_matches(name, known, n=1)
         raise HloserveError(f"LLM has no option {name}" + "".join(f"; use {c}" for c in close))
     if folder := options.get("kv_cache_dir"):
-        options = {**options, "kv_cache_dir": Path(folder).expanduser()}
+        options = {**options, "kv_cache_dir": user_path(folder)}
     return Options(
         *(kind(**{n: v for n, v in options.items() if known[n] is kind}) for kind in kinds)
     )

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -17,6 +16,7 @@ import numpy as np
 from PIL import Image
 
 from hloserve.common.errors import HloserveError, too_long
+from hloserve.common.paths import user_path
 from hloserve.hlo_tools.image_layout import ImageLayout
 from hloserve.runtime.requests.tiles import Tile
 from hloserve.serving import limits
@@ -138,9 +138,9 @@ def _from_data_url(url: str) -> bytes:
 
 def _from_file(path: str | os.PathLike[str]) -> bytes:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with user_path(path).open("rb") as file:
             return file.read(limits.MAX_IMAGE_BYTES + 1)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise HloserveError(f"cannot read {os.fspath(path)!r:.200}: {cause}") from None
 
