@@ -1,7 +1,7 @@
 """The first token for one new image, against float32 transformers and llama-mtmd-cli.
 
 Each time runs from the image's file to the token, with the model loaded and warm. llama.cpp's is
-what its own log gives for the prompt, and leaves out decoding and resizing. All take turns.
+the longer of its log's times for the tower and for the prompt, so it took at least that long.
 """
 
 import argparse
@@ -74,7 +74,10 @@ def llama_cpp(program: Path, model: Path, projector: Path) -> Callable[[Path], f
         command = [program, "-m", model, "--mmproj", projector, "--image", path, "-p", QUESTION]
         command += ["-n", "1", "-t", str(usable_cores()), "-c", "4096", "--no-warmup", "-lv", "4"]
         log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        return float(re.findall(r"prompt eval time =\s*([\d.]+) ms", log)[-1]) / 1000
+        encoding = re.findall(r"batch encoding done in (\d+) ms", log)
+        (reading,) = re.findall(r"prompt eval time =\s*([\d.]+) ms", log)
+        print(f"llama.cpp encodes for {sum(map(int, encoding))} ms, and reads for {reading} ms")
+        return max(sum(map(int, encoding)), float(reading)) / 1000  # the two may overlap
 
     return seconds
 

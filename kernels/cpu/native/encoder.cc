@@ -1,7 +1,10 @@
 #include "encoder.h"
 
+#include <atomic>
 #include <cfloat>
 #include <cmath>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "parallel.h"
@@ -12,8 +15,9 @@ namespace {
 
 // Lanes are queries, so keys and values are read where they lie, and no sum runs across lanes.
 constexpr int kQueries = 2 * kLanes;
-constexpr int kRows = 6;   // keys or features that share one reading of the queries or weights
-constexpr int kSpan = 96;  // keys between two updates of the softmax
+constexpr int kRows = 6;    // keys or features that share one reading of the queries or weights
+constexpr int kSpan = 96;   // keys between two updates of the softmax
+constexpr int kLong = 256;  // tokens of a request whose keys and values are worth gathering
 
 struct Tile {
   int64_t first_token, length, first_query;  // the request's, and the first of its own in that
@@ -44,7 +48,30 @@ void AddProducts(const float* a, int64_t rows, int64_t row_stride, int64_t count
   }
 }
 
-void Attend(const SelfAttention& op, const Tile& tile, int64_t head) {
+// One head's keys and values, from the request's first token on. In a wide row they fall into few
+// of the cache's sets, so a thread gathers those of a long request, once for each `run`.
+std::pair<Heads, Heads> KeysAndValues(const SelfAttention& op, const Tile& tile, int64_t kv_head,
+                                      uint64_t run) {
+  int64_t size = op.head_dim, stride = (CeilDiv(size, kCacheLine / 4) | 1) * kCacheLine / 4;
+  auto own = [&](const Heads& all) {
+    return Heads{all.data + tile.first_token * all.stride + kv_head * size, all.stride};
+  };
+  Heads k = own(op.k), v = own(op.v);
+  if (tile.length < kLong || op.window > 0) return {k, v};
+  thread_local Scratch scratch;
+  thread_local std::tuple<uint64_t, int64_t, int64_t> held;
+  float *keys = scratch.Get<float>(tile.length * (size + stride)),
+        *values = keys + tile.length * size;
+  if (std::tuple wanted{run, tile.first_token, kv_head}; std::exchange(held, wanted) != wanted) {
+    for (int64_t i = 0; i < tile.length; ++i) {
+      std::copy_n(k.data + i * k.stride, size, keys + i * size);
+      std::copy_n(v.data + i * v.stride, size, values + i * stride);
+    }
+  }
+  return {{keys, size}, {values, stride}};
+}
+
+void Attend(const SelfAttention& op, const Tile& tile, int64_t head, uint64_t run) {
   thread_local Scratch scratch;
   int64_t size = op.head_dim, count = std::min<int64_t>(kQueries, tile.length - tile.first_query);
   Floats *q = scratch.Get<Floats>(2 * (2 * size + kSpan)), *mixed = q + 2 * size;
@@ -68,13 +95,13 @@ void Attend(const SelfAttention& op, const Tile& tile, int64_t head) {
   int32_t before = op.window > 0 ? std::min(op.window - 1, tile.length) : tile.length;
   int32_t after = op.is_causal ? 0 : before;
   bool is_masked = op.is_causal || before < tile.length;
-  int64_t kv = head / (op.heads / op.kv_heads) * size;
+  auto [k, v] = KeysAndValues(op, tile, head / (op.heads / op.kv_heads), run);
   int64_t end = std::min(tile.first_query + count + after, tile.length);
   Floats peak[2] = {Splat(-FLT_MAX), Splat(-FLT_MAX)}, total[2] = {};
   for (int64_t at = std::max<int64_t>(tile.first_query - before, 0); at < end; at += kSpan) {
-    int64_t keys = std::min<int64_t>(kSpan, end - at), first = tile.first_token + at;
+    int64_t keys = std::min<int64_t>(kSpan, end - at);
     std::fill_n(scores, 2 * keys, Floats{});
-    AddProducts(op.k.data + first * op.k.stride + kv, keys, op.k.stride, size, 1, q, scores);
+    AddProducts(k.data + at * k.stride, keys, k.stride, size, 1, q, scores);
     for (int half = 0; half < 2; ++half) {
       Ints ahead = int32_t(at - tile.first_query - half * kLanes) - Iota<Ints>();
       Floats highest = peak[half], sum = {};
@@ -86,7 +113,7 @@ void Attend(const SelfAttention& op, const Tile& tile, int64_t head) {
       for (int64_t d = half; d < 2 * size; d += 2) mixed[d] *= decay;
       peak[half] = highest, total[half] = Fma(total[half], decay, sum);
     }
-    AddProducts(op.v.data + first * op.v.stride + kv, size, 1, keys, op.v.stride, scores, mixed);
+    AddProducts(v.data + at * v.stride, size, 1, keys, v.stride, scores, mixed);
   }
   Floats inverse[2] = {1.f / total[0], 1.f / total[1]};
   for (int64_t d = 0; d < 2 * size; ++d) mixed[d] *= inverse[d % 2];
@@ -106,6 +133,8 @@ void CheckStarts(std::span<const int32_t> query_starts, int64_t tokens) {
 }
 
 void Run(const SelfAttention& op) {
+  static std::atomic<uint64_t> runs{0};
+  uint64_t run = ++runs;
   std::vector<std::pair<Tile, int64_t>> tasks;
   for (size_t r = 0; r + 1 < op.query_starts.size(); ++r) {
     int64_t first = op.query_starts[r], length = op.query_starts[r + 1] - first;
@@ -115,7 +144,7 @@ void Run(const SelfAttention& op) {
     }
   }
   ParallelFor(op.threads, tasks.size(),
-              [&](int64_t i) { Attend(op, tasks[i].first, tasks[i].second); });
+              [&](int64_t i) { Attend(op, tasks[i].first, tasks[i].second, run); });
 }
 
 }  // namespace hloserve

@@ -6,7 +6,7 @@ import pytest
 from hloserve.hlo_tools.ops import Mark, Op
 from tests.kernels.harness import Kernel, reference_of
 
-STARTS = np.array([0, 1, 20, 221, 230, 230], np.int32)
+STARTS = np.array([0, 1, 20, 321, 330, 330], np.int32)
 
 
 def by_hand(q, k, v, window, causal):
@@ -23,7 +23,7 @@ def by_hand(q, k, v, window, causal):
 @pytest.mark.parametrize(("window", "causal"), [(0, False), (7, False), (100, True)])
 def test_self_attention_is_right_and_keeps_requests_apart(build, window, causal):
     random = np.random.default_rng(0)
-    q, k, v = (random.normal(size=(233, heads, 13)).astype(np.float32) for heads in (4, 2, 2))
+    q, k, v = (random.normal(size=(333, heads, 13)).astype(np.float32) for heads in (4, 2, 2))
     k[0] = v[0] = np.nan
     mark = Mark(Op.SELF_ATTENTION, attributes={"scale": 0.3, "window": window, "causal": causal})
     kernel, expected = Kernel(mark, [q, k, v, STARTS], build), by_hand(q, k, v, window, causal)
@@ -32,14 +32,14 @@ def test_self_attention_is_right_and_keeps_requests_apart(build, window, causal)
     if build == "baseline":
         np.testing.assert_allclose(reference_of(mark)(q, k, v, STARTS), expected, atol=1e-5)
     moved = (np.roll(x, -20, axis=0) for x in (q, k, v))
-    alone = kernel(*moved, np.array([0, *[201] * 5], np.int32))
-    np.testing.assert_array_equal(alone[:201], actual[20:221])
+    alone = kernel(*moved, np.array([0, *[301] * 5], np.int32))
+    np.testing.assert_array_equal(alone[:301], actual[20:321])
 
 
 @pytest.mark.parametrize("mean", [True, False])
 def test_pooling_reads_only_a_requests_own_rows(build, mean):
-    x = np.random.default_rng(0).normal(size=(233, 21)).astype(np.float32)
-    x[0] = x[230:] = np.nan
+    x = np.random.default_rng(0).normal(size=(333, 21)).astype(np.float32)
+    x[0] = x[330:] = np.nan
     operands, mark = [x, STARTS[1:5] - 1, STARTS], Mark(Op.POOL_ROWS, attributes={"mean": mean})
     expected = [x[a:b].mean(axis=0) if mean else x[a] for a, b in pairwise(STARTS[:5])]
     for run in (Kernel(mark, operands, build), reference_of(mark)):
