@@ -4,7 +4,7 @@ import sys
 
 from absl import flags
 
-from hloserve.cli.flags import SAMPLING
+from hloserve.cli.flags import IMAGES, SAMPLING
 from hloserve.cli.loading import framing, load_llm
 from hloserve.cli.terminal import show_reply
 from hloserve.common.errors import HloserveError
@@ -23,11 +23,16 @@ def run(values: flags.FlagValues) -> int:
         raise HloserveError("--overwrite goes with --output")
     if values.raw and (values.system or values.chat_template):
         raise HloserveError("--raw applies no chat template, so it takes no --system or template")
+    if values.image and (values.raw or values.input):
+        raise HloserveError(
+            "--image goes with neither --raw nor --input; a line's messages hold its own"
+        )
     params = SamplingParams(**SAMPLING.given(values))
     if values.input is None:
         text = values.prompt or _piped_prompt()
-        with load_llm(values, chat_template=values.chat_template) as llm:
-            show_reply(llm.stream(framing(llm, values.raw, values.system)(text), params))
+        with load_llm(values, chat_template=values.chat_template, **IMAGES.given(values)) as llm:
+            frame = framing(llm, values.raw, values.system, values.image or ())
+            show_reply(llm.stream(frame(text), params))
         return 0
     from hloserve.cli.batch.command import run_batch
 

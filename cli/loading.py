@@ -1,7 +1,7 @@
 """Starts the model that the flags describe."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +23,18 @@ def load_llm(values: flags.FlagValues, bundle: Path | None = None, **more: Any) 
     )
 
 
-def framing(llm: LLM, raw: bool = False, system: str | None = None) -> Callable[[str], Prompt]:
+def framing(
+    llm: LLM, raw: bool = False, system: str | None = None, images: Sequence[str] = ()
+) -> Callable[[str], Prompt]:
     """How a plain text becomes a prompt."""
-    if raw or (not llm.generates and not system):
+    if raw or (not llm.generates and not system and not images):
         return str
     llm.check_generates()
-    if not llm.jobs.model.templates and not system:
+    if not llm.jobs.model.templates and not system and not images:
         logger.info("The model has no chat template, so it continues the prompt as it is")
         return str
     opening = [{"role": "system", "content": system}] if system else []
-    return lambda text: Chat([*opening, {"role": "user", "content": text}])
+    shown = [{"type": "image", "image": image} for image in images]
+    return lambda text: Chat(
+        [*opening, {"role": "user", "content": [*shown, text] if shown else text}]
+    )

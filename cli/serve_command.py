@@ -10,7 +10,7 @@ from typing import Any
 
 from absl import flags
 
-from hloserve.cli.flags import ADAPTERS, API_KEY_VARIABLE, SAMPLING_DEFAULTS, TRANSFER
+from hloserve.cli.flags import ADAPTERS, API_KEY_VARIABLE, IMAGES, SAMPLING_DEFAULTS, TRANSFER
 from hloserve.cli.loading import load_llm
 from hloserve.cli.logs import log_for_an_operator
 from hloserve.common.errors import HloserveError
@@ -35,7 +35,7 @@ def run(values: flags.FlagValues) -> None:
         load_llm(
             values,
             chat_template=values.chat_template,
-            **ADAPTERS.given(values) | TRANSFER.given(values),
+            **IMAGES.given(values) | ADAPTERS.given(values) | TRANSFER.given(values),
         ) as llm,
     ):
         from hloserve.cli.inspect_command import describe_running

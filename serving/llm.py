@@ -30,7 +30,7 @@ class LLM:
     """A model on its own engine. Calls from any number of threads or tasks are batched together.
 
     `model` is a Hugging Face id, a checkpoint folder, a GGUF file or a bundle. `options` are the
-    fields of `SessionOptions` and `EngineOptions`, which are also the command line's flags.
+    fields of `SessionOptions`, `EngineOptions` and `ImageOptions`, which are also flags.
     """
 
     def __init__(
@@ -46,13 +46,13 @@ class LLM:
             from hloserve.models.checkpoints.adapter_folders import read_adapters
 
             options["lora_modules"] = read_adapters(lora_modules)
-        session_options, engine_options = split_options(options)
-        engine_options.check_role(session_options.role)
+        chosen = split_options(options)
+        chosen.engine.check_role(chosen.session.role)
         template = user_path(chat_template) if chat_template else None
 
         def load() -> Started:
-            bundle = resolve_bundle(os.fspath(model), session_options.block_size, revision)
-            return start(bundle, template, session_options, engine_options)
+            bundle = resolve_bundle(os.fspath(model), chosen.session.block_size, revision)
+            return start(bundle, template, chosen)
 
         with Holder() as holder:  # of the cache's entries; it starts again if one is damaged
             started = holder.load(load)

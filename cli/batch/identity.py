@@ -9,19 +9,19 @@ from absl import flags
 from hloserve.cli.flags import SAMPLING
 from hloserve.common.paths import user_path
 from hloserve.common.text_files import read_text
-from hloserve.hlo_tools.contract import ENCODING_FILE, PROGRAM_FILES
+from hloserve.hlo_tools.contract import ENCODING_FILE, IMAGE_LAYOUT_FILE, PROGRAM_FILES
 from hloserve.hlo_tools.manifest import Manifest, file_checksum
 from hloserve.models.checkpoints.layout import TEXT_FILES
 
 # With the sampling flags, these decide a result. The others only make room for it, or speed it up.
-_DECIDING_FLAGS = ("max_tokens", "quantization", "raw", "system")
+_DECIDING_FLAGS = ("max_tokens", "max_image_tokens", "quantization", "raw", "system")
 
 
 def job_hash(bundle: Path, values: flags.FlagValues) -> str:
     """Of the model's contents and those flags, so it is the same under any path or host."""
     paths = (
         path
-        for pattern in (*PROGRAM_FILES, *TEXT_FILES, ENCODING_FILE)
+        for pattern in (*PROGRAM_FILES, *TEXT_FILES, ENCODING_FILE, IMAGE_LAYOUT_FILE)
         for path in bundle.glob(pattern)
     )
     facts = [

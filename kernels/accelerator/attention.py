@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from hloserve.hlo_tools.reference_attention import capped, locate_tokens
+from hloserve.hlo_tools.reference_attention import capped, locate_tokens, mutual_ends
 from hloserve.hlo_tools.signature import DTYPES, TensorType
 from hloserve.kernels.accelerator.tiles import cut_tiles, real_starts, zero_padding
 
@@ -71,8 +71,11 @@ Attend = Callable[[Array, Array, Array, Array, Pages, Scoring], tuple[Array, Arr
 def paged_attention(
     attend: Attend, q: Array, k: Array, v: Array, pool: Array, *rest: Array, **settings: float
 ) -> tuple[Array, Array]:
+    pages = Pages(*rest[:4])
+    if settings.pop("mutual", False):
+        pages = pages._replace(ahead=mutual_ends(pages.seq_lens, pages.distribution))
     scoring = Scoring(value_size=v.shape[-1], **settings)  # type: ignore[arg-type]
-    return _run(attend, scoring, q, jnp.stack([k, v], axis=1), pool, Pages(*rest[:4]), *rest[4:])
+    return _run(attend, scoring, q, jnp.stack([k, v], axis=1), pool, pages, *rest[4:])
 
 
 def latent_attention(

@@ -14,10 +14,11 @@ from hloserve.serving.server.page.markdown import markdown_tree
 from hloserve.serving.server.service import Service
 
 _FOLDER = Path(__file__).with_name("static")
+_SCRIPTS = ("main", "api", "chat", "dom", "images", "model")
 # They need no key, since the page is what asks for it.
 FILES = {"/": _FOLDER / "index.html"} | {
     f"/page/{name}": _FOLDER / name
-    for name in ("style.css", "icon.svg", "main.js", "api.js", "chat.js", "dom.js", "model.js")
+    for name in ("style.css", "icon.svg", *(f"{script}.js" for script in _SCRIPTS))
 }
 POLLED_PATHS = (*FILES, "/page/markdown", "/page/pool")
 

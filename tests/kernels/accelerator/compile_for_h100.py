@@ -24,6 +24,7 @@ from hloserve.runtime.execution import pjrt
 from hloserve.runtime.execution.sizing import WORKING_BYTES
 from tests.kernels.accelerator.real_shapes import (
     DECODE,
+    IMAGE,
     LONG_TEXTS,
     MODELS,
     PREFILL,
@@ -33,6 +34,7 @@ from tests.kernels.accelerator.real_shapes import (
     write_encoder_program,
     write_program,
     write_recurrent_program,
+    write_vision_program,
 )
 
 H100 = """
@@ -113,6 +115,10 @@ def test_weights_stored_quantised_widen_within_the_working_space(tmp_path, name,
 def test_an_encoder_compiles_with_the_attention_kernel(tmp_path, name, shape, count):
     path = write_encoder_program(tmp_path, name)
     assert Op.SELF_ATTENTION in check_step(path, shape, count, pool_bytes=None)
+
+
+def test_an_image_tower_compiles_with_the_attention_kernel(tmp_path):
+    assert Op.SELF_ATTENTION in check_step(write_vision_program(tmp_path), IMAGE, pool_bytes=None)
 
 
 def test_adapters_compile_for_two_devices(llama):

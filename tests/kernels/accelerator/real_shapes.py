@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from hloserve.hlo_tools.adapters import Adapter, Term
+from hloserve.hlo_tools.contract import Role
 from hloserve.hlo_tools.formats import format_named
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
@@ -16,11 +17,13 @@ from hloserve.models.caches import State
 from hloserve.models.encoders import bert, modernbert
 from hloserve.models.exporting.program import trace_program
 from hloserve.models.exporting.weight_tree import WeightTree
+from hloserve.models.towers import gemma3
+from hloserve.models.towers.family import Settings
 from hloserve.runtime.execution.compiler import Compiler
 from tests.checkpoints import write_json
 
 DECODE, PREFILL = StepShape(1, 1, 1), StepShape(2048, 256, 256)
-LONG_TEXTS = StepShape(8192, 256, 256)
+LONG_TEXTS, IMAGE = StepShape(8192, 256, 256), StepShape(256, 1, 256)
 
 
 def _model(model_type, hidden, inner, heads, kv_heads, head_dim, context, layers=1, **more):
@@ -83,8 +86,9 @@ def _tensors(tree, stored=None):
     return {name: tensor(name, x.shape) for name, x in tree.leaves.items()}
 
 
-def _write(folder, step, tensors, kv_shapes, length):
-    (folder / "program.mlirbc").write_bytes(trace_program(step, tensors, kv_shapes, 32, length))
+def _write(folder, step, tensors, kv_shapes, length, **inputs):
+    program = trace_program(step, tensors, kv_shapes, 32, length, **inputs)
+    (folder / "program.mlirbc").write_bytes(program)
     return folder / "program.mlirbc"
 
 
@@ -109,6 +113,22 @@ def write_encoder_program(folder, name):
         return {"embedding": ops.pool_rows(tree.with_leaves(weights).hidden(batch), batch)}, []
 
     return _write(folder, step, _tensors(tree), (), body.max_model_len)
+
+
+def write_vision_program(folder):
+    """One layer of Gemma 3's tower, whose heads have 72 values."""
+    sizes = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16}
+    sizes |= {"num_hidden_layers": 1, "patch_size": 14, "image_size": 896}
+    tower = gemma3.Gemma3(Settings(model={}, vision=sizes, processor={}), 2560)
+    tree = WeightTree(tower)
+
+    def step(weights, batch, _):
+        features = tree.with_leaves(weights)(batch)
+        return {"embedding": ops.select_rows(features, batch.logits_indices)}, []
+
+    inputs = {"embeds_size": tower.num_patches * tower.patch_values}
+    inputs["image_roles"] = (Role.IMAGE_PLACES, Role.PATCH_START_LOC)
+    return _write(folder, step, _tensors(tree), (), 256, **inputs)
 
 
 def llama_adapters():
