@@ -95,9 +95,8 @@ def test_benchmarks_exist_and_each_timed_feature_has_its_rows():
     assert set(re.findall(r"-m benchmarks\.([a-z_]+)", "".join(PAGES.values()))) <= found
     for name, feature in FEATURES.items():
         assert {"Engine"} < set(feature.make(feature.size).ways) <= set(WAYS)
-        assert (
-            f"| `{name}` | {feature.input.format(feature.size)} |" in PAGES["docs/performance.md"]
-        )
+        size = feature.input.format(f"{feature.size:,}")
+        assert f"| `{name}` | {size} |" in PAGES["docs/performance.md"]
 
 
 def test_the_readme_has_its_picture():

@@ -34,6 +34,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=FEATURES, default=list(FEATURES))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--vision", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--gguf", help="a file, for the rows that load one")
     parser.add_argument("--scales", type=int, nargs="+", default=[1, 10])
     parser.add_argument("--rounds", type=int, default=3)
@@ -41,7 +42,9 @@ def main() -> None:
     if not args.gguf and (names := [name for name in args.only if "gguf" in name]):
         parser.error(f"give --gguf=FILE for {' and '.join(names)}, or choose rows with --only")
     print(f"| Row | Input | Engine, ms | {' | '.join(WAYS[1:])} |\n{'| --- ' * (len(WAYS) + 2)}|")
-    with Rig({"model": args.model, "embedder": args.embedder, "gguf": args.gguf}) as rig:
+    with Rig(
+        {kind: getattr(args, kind) for kind in ("model", "embedder", "vision", "gguf")}
+    ) as rig:
         for name in args.only:
             feature, title = FEATURES[name], f"`{name}`"
             for size in (feature.size * scale for scale in args.scales):

@@ -26,11 +26,12 @@ class Chats:
     fields: Body = field(default_factory=dict)  # of `SamplingParams`
     functions: Sequence[Body] = ()  # the reply must call one
     adapters: Sequence[str] = ()  # the conversations take turns
+    jpeg: str | None = None  # in base64; it opens each conversation
     cache_salt: str | None = field(default_factory=lambda: uuid.uuid4().hex)  # None: all is cached
 
     @property
     def ways(self) -> set[str]:
-        lacking = {"Completions"} if self.functions else set()
+        lacking = {"Completions"} if self.functions or self.jpeg else set()
         lacking |= {"Command"} if self.adapters else set()
         if self.fields.keys() & {"logprobs", "prompt_logprobs"}:
             lacking |= {"Responses", "Messages"}
@@ -42,17 +43,17 @@ class Chats:
         replace(self, conversations=short, max_tokens=1).prepare(rig, way)()
 
     def prepare(self, rig: Rig, way: str) -> Run:
-        served = rig.served("model", bool(self.adapters))
+        served = rig.served("vision" if self.jpeg else "model", bool(self.adapters))
         tools = [{"type": "function", "function": function} for function in self.functions]
         options = {"tools": tools, "tool_choice": "required"} if tools else {}
-        chats = [Chat(messages, **options) for messages in self.conversations]
+        chats = [Chat(self._with_image(way, each), **options) for each in self.conversations]
         loras = [*self.adapters] * len(chats) or [None] * len(chats)
         plain = {"max_tokens": self.max_tokens, "temperature": 0, "ignore_eos": True}
         llm, salt = served.llm, self.cache_salt
         if way == "Engine":
             params = SamplingParams(**plain)
-            prompts = [llm.jobs.build(chat, params).request.prompt_token_ids for chat in chats]
-            requests = [Request(prompt, params, cache_salt=salt) for prompt in prompts]
+            built = (llm.jobs.build(chat, params).request for chat in chats)
+            requests = [Request(r.prompt_token_ids, params, (), salt, tiles=r.tiles) for r in built]
             return lambda: sum(len(output.token_ids) for (output,) in llm.engine.generate(requests))
         if way == "Python":
             more = {"cache_salt": salt, "lora": loras[: len(chats)]}
@@ -73,6 +74,17 @@ class Chats:
         return lambda: sum(
             int(_NUM_TOKENS.findall(r)[-1]) for r in served.post(_PATHS[way], bodies)
         )
+
+    def _with_image(self, way: str, messages: Sequence[Body]) -> Sequence[Body]:
+        if not self.jpeg:
+            return messages
+        url, (first, *rest) = f"data:image/jpeg;base64,{self.jpeg}", messages
+        source = {"type": "base64", "media_type": "image/jpeg", "data": self.jpeg}
+        image = {
+            "Responses": {"type": "input_image", "image_url": url},
+            "Messages": {"type": "image", "source": source},
+        }.get(way, {"type": "image_url", "image_url": {"url": url}})
+        return [first | {"content": [image, {"type": "text", "text": first["content"]}]}, *rest]
 
     def _own_fields(self, served: Served, way: str, chat: Chat) -> Body:
         if way == "Completions":

@@ -1,6 +1,10 @@
-"""Adapters for a checkpoint, and copies of a model that have only its first layers."""
+"""Adapters for a checkpoint, copies of a model that have only its first layers, and pictures."""
 
+import base64
+import functools
+import io
 import json
+import math
 import re
 import shutil
 from pathlib import Path
@@ -9,6 +13,7 @@ import gguf
 import ml_dtypes  # noqa: F401  # lets NumPy hold bf16
 import numpy as np
 from huggingface_hub import snapshot_download
+from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from tests.checkpoints import write_json
@@ -24,8 +29,8 @@ def checkpoint(model: str) -> Path:
     )
 
 
-def write_adapters(model: str, root: Path) -> dict[str, Path]:
-    """Random ones, on every linear of the layers."""
+def write_adapters(model: str, root: Path) -> list[str]:
+    """Random ones, on every linear of the layers, as `lora_modules`."""
     weights, random = load_file(checkpoint(model) / "model.safetensors"), np.random.default_rng(0)
     for adapter in ADAPTERS:
         tensors = {}
@@ -37,7 +42,16 @@ def write_adapters(model: str, root: Path) -> dict[str, Path]:
         (root / adapter).mkdir(exist_ok=True)
         save_file(tensors, root / adapter / "adapter_model.safetensors")
         write_json(root / adapter / "adapter_config.json", {"r": RANK, "lora_alpha": RANK})
-    return {adapter: root / adapter for adapter in ADAPTERS}
+    return [f"{adapter}={root / adapter}" for adapter in ADAPTERS]
+
+
+@functools.cache
+def jpeg_in_base64(pixels: int) -> str:
+    """Noisy, so that it is as large as a photograph."""
+    side, file = math.isqrt(pixels), io.BytesIO()
+    noise = np.random.default_rng(0).integers(110, 140, (side, side, 3), np.uint8)
+    Image.fromarray(noise).save(file, "JPEG", quality=90)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def with_layers(model: str, layers: int, root: Path) -> Path:

@@ -17,6 +17,7 @@ from tests.serving.processes import HLOSERVE, Server
 WAYS = ("Engine", "Python", "Completions", "Chat", "Responses", "Messages", "Retrieval", "Command")
 Body = dict[str, Any]
 Run = Callable[[], int]  # returns how many tokens or values it got
+_OPTIONS = {"vision": {"max_image_tokens": 64}}  # one tile, so that only reading the image grows
 
 
 class Load(Protocol):
@@ -32,23 +33,25 @@ class Load(Protocol):
 class Served(ExitStack):
     """Each interface starts when it is first used. None drafts, so that all do the same work."""
 
-    def __init__(self, model: str, adapters: Mapping[str, Path]) -> None:
+    def __init__(self, model: str, options: Mapping[str, Any]) -> None:
         super().__init__()
-        self._model, self._adapters = model, adapters
+        self._model, self._options = model, {"speculative": "off", **options}
+        self._flags = [
+            f"--{name}={','.join(value) if isinstance(value, list) else value}"
+            for name, value in self._options.items()
+        ]
 
     @cached_property
     def llm(self) -> LLM:
-        return self.enter_context(LLM(self._model, lora_modules=self._adapters, speculative="off"))
+        return self.enter_context(LLM(self._model, **self._options))
 
     @cached_property
     def _server(self) -> Server:
-        adapters = ",".join(f"{name}={path}" for name, path in self._adapters.items())
-        flags = [f"--lora_modules={adapters}"] if adapters else []
-        return self.enter_context(Server(self._model, "--speculative=off", *flags))
+        return self.enter_context(Server(self._model, *self._flags))
 
     @cached_property
     def _job(self) -> subprocess.Popen[str]:
-        command = [*HLOSERVE, "generate", self._model, "--input=/dev/stdin", "--speculative=off"]
+        command = [*HLOSERVE, "generate", self._model, "--input=/dev/stdin", *self._flags]
         pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
         job = subprocess.Popen(command, stderr=subprocess.DEVNULL, text=True, **pipes)
         self.callback(job.communicate)
@@ -85,9 +88,10 @@ class Rig(ExitStack):
     def served(self, kind: str, with_adapters: bool = False) -> Served:
         if (key := (kind, with_adapters)) not in self._served:
             self.unload()
-            model = self.models[kind]
-            adapters = write_adapters(model, self.folder) if with_adapters else {}
-            self._served[key] = Served(model, adapters)
+            model, options = self.models[kind], dict(_OPTIONS.get(kind, {}))
+            if with_adapters:
+                options["lora_modules"] = write_adapters(model, self.folder)
+            self._served[key] = Served(model, options)
         return self._served[key]
 
     def unload(self) -> None:

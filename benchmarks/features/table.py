@@ -8,7 +8,7 @@ from functools import partial
 
 from benchmarks.chat_turns import WORDS
 from benchmarks.features.chats import Chats
-from benchmarks.features.files import ADAPTERS
+from benchmarks.features.files import ADAPTERS, jpeg_in_base64
 from benchmarks.features.rig import Body, Load
 from benchmarks.features.starts import Start
 from benchmarks.features.texts import Texts
@@ -77,6 +77,7 @@ FEATURES = {
     "adapters": Feature(
         "{} chats at once", 2, lambda n: Chats(questions(n), adapters=ADAPTERS, cache_salt=None)
     ),
+    "image": Feature("{} pixels", 400_000, lambda n: Chats(questions(), 1, jpeg=jpeg_in_base64(n))),
     "embed": Feature("{} texts", 20, lambda n: Texts(documents(n))),
     "rerank": Feature("{} texts", 20, lambda n: Texts(documents(n), words(5))),
     "warm": Feature("{} layers", 3, partial(Start, "model", is_cold=False)),

@@ -10,17 +10,10 @@ from pydantic import Field
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
 from hloserve.models.batch import Batch
-from hloserve.models.encoders.family import (
-    Activation,
-    Body,
-    EncoderConfig,
-    Family,
-    Norm,
-    op_activation,
-)
+from hloserve.models.encoders.family import Activation, Body, EncoderConfig, Family
 from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.architecture import Rules
-from hloserve.models.layers.basic import Embedding, Linear
+from hloserve.models.layers.basic import Embedding, LayerNorm, Linear, op_activation
 from hloserve.models.layers.fields import Size, validated
 
 
@@ -50,7 +43,9 @@ class BertLayer(nnx.Module):
         self.merge = Linear(hidden, hidden, Shard.ROW, has_bias=True)
         self.up = Linear(hidden, inner, Shard.COLUMN, has_bias=True)
         self.down = Linear(inner, hidden, Shard.ROW, has_bias=True)
-        self.merge_norm, self.down_norm = (Norm(hidden, config.layer_norm_eps) for _ in range(2))
+        self.merge_norm, self.down_norm = (
+            LayerNorm(hidden, config.layer_norm_eps) for _ in range(2)
+        )
         self.head_dim, self.activation = config.head_dim, op_activation(config.hidden_act)
 
     def __call__(self, x: Array, batch: Batch) -> Array:
@@ -68,7 +63,7 @@ class Bert(nnx.Module):
         self.word_embeddings = Embedding(hidden, config.vocab_size, Shard.COLUMN)
         self.position_embeddings = Embedding(hidden, config.max_position_embeddings, Shard.NONE)
         self.token_type_embeddings = Embedding(hidden, config.type_vocab_size, Shard.NONE)
-        self.LayerNorm = Norm(hidden, config.layer_norm_eps)
+        self.LayerNorm = LayerNorm(hidden, config.layer_norm_eps)
         self.layer = nnx.List([BertLayer(config) for _ in range(config.num_hidden_layers)])
         if classifies:
             self.pooler = Linear(hidden, hidden, Shard.NONE, has_bias=True)

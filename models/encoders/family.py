@@ -4,21 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from jax import Array
 from pydantic import BaseModel, ConfigDict, Field
 
 from hloserve.common.errors import HloserveError
-from hloserve.models import ops
-from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.architecture import Rules
-from hloserve.models.layers.basic import weight
 from hloserve.models.layers.fields import Size
 
 Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "silu", "swish"]
-
-
-def op_activation(name: Activation) -> str:
-    return name if name == "gelu" else "gelu_tanh" if name.startswith("gelu") else "silu"
 
 
 class EncoderConfig(BaseModel):
@@ -43,17 +35,6 @@ class EncoderConfig(BaseModel):
                 f"hidden_size is {self.hidden_size}; it must be a multiple of num_attention_heads"
             )
         return self.hidden_size // self.num_attention_heads
-
-
-class Norm(nnx.Module):
-    def __init__(self, size: int, epsilon: float, has_bias: bool = True) -> None:
-        self.weight = weight(size)
-        self.bias = weight(size) if has_bias else None
-        self.epsilon = epsilon
-
-    def __call__(self, x: Array) -> Array:
-        bias = None if self.bias is None else self.bias.get_value()
-        return ops.layer_norm(x, self.weight.get_value(), bias, epsilon=self.epsilon)
 
 
 @dataclass(frozen=True)

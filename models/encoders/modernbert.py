@@ -10,17 +10,10 @@ from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
 from hloserve.models.batch import Batch
-from hloserve.models.encoders.family import (
-    Activation,
-    Body,
-    EncoderConfig,
-    Family,
-    Norm,
-    op_activation,
-)
+from hloserve.models.encoders.family import Activation, Body, EncoderConfig, Family
 from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.architecture import Rules, split_rows
-from hloserve.models.layers.basic import Embedding, Linear
+from hloserve.models.layers.basic import Embedding, LayerNorm, Linear, op_activation
 from hloserve.models.layers.context import Context
 from hloserve.models.layers.fields import Factor, Size, validated
 from hloserve.models.layers.rope import Rope, read_rope, section_of
@@ -47,8 +40,8 @@ class ModernBertConfig(EncoderConfig):
     classifier_bias: bool = False
     classifier_activation: Activation = "gelu"
 
-    def norm(self) -> Norm:
-        return Norm(self.hidden_size, self.norm_eps, self.norm_bias)
+    def norm(self) -> LayerNorm:
+        return LayerNorm(self.hidden_size, self.norm_eps, self.norm_bias)
 
     def layer_type(self, index: int) -> str:
         if self.layer_types is None:

@@ -4,7 +4,6 @@ Attributes are named as in Hugging Face checkpoints, so a weight's path is its n
 start as bare shapes: an export traces the model and never loads it.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
@@ -24,6 +23,11 @@ def wide(param: nnx.Param) -> Array:
 
 def scaled(x: Array, factor: float) -> Array:
     return x if factor == 1 else x * factor
+
+
+def op_activation(name: str) -> str:
+    """The ops' name for one of transformers' activations."""
+    return name if name == "gelu" else "gelu_tanh" if name.startswith("gelu") else "silu"
 
 
 class Linear(nnx.Module):
@@ -54,11 +58,11 @@ class RMSNorm(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, size: int, epsilon: float) -> None:
-        self.weight, self.bias = weight(size), weight(size)
+    def __init__(self, size: int, epsilon: float, has_bias: bool = True) -> None:
+        self.weight = weight(size)
+        self.bias = weight(size) if has_bias else None
         self.epsilon = epsilon
 
     def __call__(self, x: Array) -> Array:
-        x -= x.mean(axis=-1, keepdims=True)
-        x *= jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self.epsilon)
-        return x * wide(self.weight) + wide(self.bias)
+        bias = None if self.bias is None else self.bias.get_value()
+        return ops.layer_norm(x, self.weight.get_value(), bias, epsilon=self.epsilon)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from hloserve.common.errors import HloserveError
 from hloserve.common.text_files import without_nulls
-from hloserve.models.layers.basic import LayerNorm, RMSNorm
+from hloserve.models.layers.basic import LayerNorm, RMSNorm, op_activation
 from hloserve.models.layers.fields import Size, validated
 from hloserve.models.layers.rope import ROPE_SECTIONS, ProportionalRope, Rope, read_rope, section_of
 
@@ -139,4 +139,4 @@ class DecoderConfig(BaseModel):
 
     @property
     def activation(self) -> str:
-        return "gelu_tanh" if self.hidden_act.startswith("gelu") else "silu"
+        return op_activation(self.hidden_act)

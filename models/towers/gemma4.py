@@ -10,10 +10,10 @@ from pydantic import Field
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
 from hloserve.models.batch import Batch
-from hloserve.models.encoders.family import Activation, op_activation
+from hloserve.models.encoders.family import Activation
 from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.architecture import Rules
-from hloserve.models.layers.basic import Embedding, Linear, RMSNorm, weight, wide
+from hloserve.models.layers.basic import Embedding, Linear, RMSNorm, op_activation, weight, wide
 from hloserve.models.layers.fields import Size, validated
 from hloserve.models.layers.gguf_keys import Metadata
 from hloserve.models.towers.family import Family, Processor, Settings, Tower, TowerConfig

@@ -14,10 +14,9 @@ from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
 from hloserve.models.batch import Batch
-from hloserve.models.encoders.family import Norm
 from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.architecture import Rules, View, split_rows
-from hloserve.models.layers.basic import Embedding, Linear
+from hloserve.models.layers.basic import Embedding, LayerNorm, Linear
 from hloserve.models.layers.fields import Size, validated
 from hloserve.models.layers.gguf_keys import Metadata
 from hloserve.models.towers.family import Family, Processor, Settings, Tower, pixels_together
@@ -51,7 +50,7 @@ class Merger(nnx.Module):
     """Its norm takes a token's patches one by one, or if it is that wide, together."""
 
     def __init__(self, norm_size: int, size: int, text_size: int) -> None:
-        self.norm, self.norm_size, self.size = Norm(norm_size, 1e-6), norm_size, size
+        self.norm, self.norm_size, self.size = LayerNorm(norm_size, 1e-6), norm_size, size
         self.fc1, self.fc2 = dense(size, size), dense(size, text_size)
 
     def __call__(self, x: Array) -> Array:

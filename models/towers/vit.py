@@ -11,10 +11,10 @@ from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
 from hloserve.models.batch import Batch
-from hloserve.models.encoders.family import Activation, Norm, op_activation
+from hloserve.models.encoders.family import Activation
 from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.architecture import Rules
-from hloserve.models.layers.basic import Embedding, Linear
+from hloserve.models.layers.basic import Embedding, LayerNorm, Linear, op_activation
 from hloserve.models.layers.fields import Size
 from hloserve.models.towers.family import Tower, TowerConfig, pixels_together
 
@@ -52,7 +52,7 @@ def dense(inputs: int, outputs: int) -> Linear:
 class VitLayer(nnx.Module):
     def __init__(self, config: VitConfig) -> None:
         hidden, inner = config.hidden_size, config.intermediate_size
-        self.ln1, self.ln2 = (Norm(hidden, config.layer_norm_eps) for _ in range(2))
+        self.ln1, self.ln2 = (LayerNorm(hidden, config.layer_norm_eps) for _ in range(2))
         self.attn_q, self.attn_k, self.attn_v = (dense(hidden, hidden) for _ in range(3))
         self.attn_out = dense(hidden, hidden)
         self.ffn_up, self.ffn_down = dense(hidden, inner), dense(inner, hidden)
@@ -78,7 +78,7 @@ class Siglip(nnx.Module):
         self.patch_embd = dense(3 * config.patch_size**2, hidden)
         self.position_embd = Embedding(hidden, side**2, Shard.NONE)
         self.blk = nnx.List([VitLayer(config) for _ in range(config.num_hidden_layers)])
-        self.post_ln = Norm(hidden, config.layer_norm_eps)
+        self.post_ln = LayerNorm(hidden, config.layer_norm_eps)
 
     def __call__(self, tower: Tower, batch: Batch) -> Array:
         """Returns `[T, patches, hidden_size]`."""
