@@ -42,7 +42,8 @@ class ImageMarks:
         name = next((name for name in names if part.get(name) is not None), names[0])
         source, detail = part.get(name), part.get("detail")
         if isinstance(source, Mapping):
-            source, detail = source.get("url"), source.get("detail") or detail
+            detail = source.get("detail") or detail
+            source = source.get("url")
         if source is None:
             raise HloserveError(f"{where}.{name} is missing, or has no url")
         if detail not in (None, *_DETAILS):
