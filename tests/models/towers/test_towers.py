@@ -49,7 +49,7 @@ def test_every_tower_has_a_form():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
-def test_a_tower_is_accurate_from_the_image_on(tmp_path, form):
+def test_a_tower_is_accurate_from_the_image_on(tmp_path, caplog, form):
     import transformers
 
     checkpoint, (family, *_, settings) = write_published(tmp_path, form), FORMS[form]
@@ -58,6 +58,7 @@ def test_a_tower_is_accurate_from_the_image_on(tmp_path, form):
     with LLM(checkpoint, max_num_batched_tokens=80, num_blocks=40, speculative="off") as llm:
         params = SamplingParams(**vars(PARAMS) | {"logit_bias": banned})
         (result,) = llm.chat(chat, params)
+        assert llm.session.same_bits and "In the vision program" not in caplog.text
     kind = getattr(transformers, f"{PROCESSORS.get(family, 'Qwen2VL')}ImageProcessorPil")
     inputs = dict(kind(**settings)(images=[PICTURES], return_tensors="pt"))
     for unused in ("num_crops", "num_soft_tokens_per_image", "rows", "cols"):

@@ -10,7 +10,9 @@ import pytest
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.runtime import Engine, EngineOptions, Session
+from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.requests.tiles import Tile
+from tests.models.greedy import log_softmax
 from tests.runtime.engine.test_disaggregation import SECRET, SERVING, export, with_lease
 from tests.runtime.engines import Gate, bits, one, prompt, request, wait_until, wait_until_drained
 from tests.runtime.execution.test_tensor_parallel import on_devices
@@ -145,11 +147,20 @@ def test_a_decode_worker_takes_an_images_kv_and_only_for_that_image(session):
 
 
 def scores(bundle, **options):
-    """Of the likeliest first tokens, with each of two pictures."""
-    options = replace(OPTIONS, **options)
-    with Session(bundle, options) as session, Engine(session, PLAIN) as engine:
-        asked = (showing(3, [seed], 2, max_tokens=1, logprobs=100) for seed in (1, 2))
-        return [[logprob for _, logprob in one(engine, each).logprobs[0].top] for each in asked]
+    """Of the token after each of two pictures. A prefill worker compiles only one shape."""
+    with Session(bundle, replace(OPTIONS, role="prefill", **options)) as session:
+
+        def after(seed):
+            asked = showing([seed], 2)
+            tile = replace(asked.tiles[0], is_mutual=session.image_layout.is_mutual)
+            features, ids = {tile.digest: session.encode(tile)}, asked.prompt_token_ids
+            for start, end in ((0, 49), (49, 51)):
+                writes = {"state_read": 0 if start else None, "state_writes": {end: 0}}
+                row = BatchRow(ids[start:end], start, [0, 1], 1, **writes)
+                logits = session.run([replace(row, tiles=[tile], features=features)])
+            return log_softmax(np.asarray(logits)[0]).tolist()
+
+        return [after(1), after(2)]
 
 
 def split_scores(bundle):

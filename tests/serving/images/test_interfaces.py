@@ -7,13 +7,16 @@ import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 from anthropic import Anthropic
+from safetensors.numpy import save_file
 
 from hloserve import LLM, HloserveError, SamplingParams
 from hloserve.cli.main import launch
 from hloserve.serving import limits
 from hloserve.serving.images.picture import Picture
+from tests.checkpoints import write_json
 from tests.serving.images.test_picture import claiming
 from tests.serving.server.fixtures import served_here
 from tests.towers import FIRST_ID, asking, data_url, file_of, picture, write_bundle
@@ -202,3 +205,20 @@ def test_the_command_line_takes_images_alone_and_in_a_batch(llm, expected, tmp_p
     results = list(map(json.loads, capsys.readouterr().out.split("\n")[:-1]))
     assert [each.get("text") for each in results].count(expected.text) == 2
     assert sum("data: URL" in each.get("error", "") for each in results) == 1
+
+
+@pytest.mark.slow
+def test_an_adapter_changes_the_decoder_and_one_for_the_tower_is_refused(llm, expected, tmp_path):
+    def with_adapter(module, outputs, inputs):
+        (folder := tmp_path / module).mkdir()
+        sides = {"A": np.ones((1, inputs), "f"), "B": np.ones((outputs, 1), "f")}
+        tensors = {f"base_model.model.model.{module}.lora_{k}.weight": v for k, v in sides.items()}
+        save_file(tensors, folder / "adapter_model.safetensors")
+        write_json(folder / "adapter_config.json", {"r": 1})
+        return LLM(llm.bundle, lora_modules={"own": folder}, **SMALL)
+
+    with with_adapter("text_model.layers.0.mlp.up_proj", 100, 72) as tuned:
+        base, own = tuned.chat([asking(PICTURE, "What?")] * 2, PARAMS, lora=[None, "own"])
+    assert own.choices[0].logprobs != base.choices[0].logprobs == expected.choices[0].logprobs
+    with pytest.raises(HloserveError, match="changes vision_model"):
+        with_adapter("vision_model.encoder.layers.0.mlp.fc1", 52, 40)
