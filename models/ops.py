@@ -143,8 +143,9 @@ def self_attention(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     settings: dict[str, Any] = {"scale": float(scale), "window": min(int(window), 2**30)}
     starts = batch.query_start_loc if batch.patch_start_loc is None else batch.patch_start_loc
-    operands = q, k, v, starts
-    return call_marked(Op.SELF_ATTENTION, *operands, causal=bool(causal), **settings)
+    return call_marked(
+        Op.SELF_ATTENTION, q, k, v, starts, shard=Shard.HEAD, causal=bool(causal), **settings
+    )
 
 
 def latent_attention(
