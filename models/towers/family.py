@@ -44,8 +44,8 @@ class Processor(BaseModel):
 
     def normalize(self, patches: Array) -> Array:
         """From bytes, where each pixel has its three colours together."""
-        mean, std = (self.image_mean, self.image_std) if self.do_normalize else ([0] * 3, [1] * 3)
-        mean, std = (np.resize(np.float32(each), patches.shape[1]) for each in (mean, std))
+        colours = (self.image_mean, self.image_std) if self.do_normalize else (0, 1)
+        mean, std = (np.resize(each, patches.shape[1]).astype(np.float32) for each in colours)
         return (patches * (self.rescale_factor if self.do_rescale else 1) - mean) / std
 
 

@@ -99,7 +99,8 @@ class Qwen(Tower):
         for above, down in _neighbours(row, rows, side):
             for beside, across in _neighbours(column, columns, side):
                 x += self.position_embd.lookup(above * side + beside) * (down * across)[:, None]
-        table, deep = self.config.rope_parameters.table(row, column, self.config.head_dim), []
+        table = self.config.rope_parameters.table(row, column, self.config.head_dim)
+        deep: list[Array] = []
         for index, layer in enumerate(self.blk):
             x = layer(x, batch, table)
             if index in self.taps:

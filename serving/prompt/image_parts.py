@@ -40,9 +40,9 @@ class ImageMarks:
             raise HloserveError(f"messages hold over {MAX_IMAGES} images; send fewer")
         names = IMAGE_TYPES[part["type"]]
         name = next((name for name in names if part.get(name) is not None), names[0])
-        source, detail = part.get(name), part.get("detail")
-        if isinstance(source, Mapping):
-            source, detail = source.get("url"), source.get("detail") or detail
+        given = part.get(name)
+        inner = given if isinstance(given, Mapping) else {"url": given}
+        source, detail = inner.get("url"), inner.get("detail") or part.get("detail")
         if source is None:
             raise HloserveError(f"{where}.{name} is missing, or has no url")
         if detail not in (None, *_DETAILS):
