@@ -24,30 +24,34 @@ from tests.models.greedy import log_softmax
 CHUNK, LIKELIEST = 512, 64
 
 
-def llama_cpp(file: Path, args: argparse.Namespace) -> tuple[np.ndarray, np.ndarray]:
+def llama_cpp(file: Path, peers: Path, text: Path, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The chunks' tokens, and its log-probabilities."""
     with tempfile.NamedTemporaryFile() as saved:
-        flags = ["-f", args.text, "-c", CHUNK, "--chunks", args.chunks, "--no-escape"]
+        flags = ["-f", text, "-c", CHUNK, "--chunks", count, "--no-escape"]
         run(
-            args.peers / "bin/llama-perplexity", "-m", file, *flags, "--save-all-logits", saved.name
+            peers / "bin/llama-perplexity", "-m", file, *flags, "--save-all-logits", saved.name
         )
         data = Path(saved.name).read_bytes()
-    ids = np.frombuffer(data, np.int32, args.chunks * CHUNK, 20).reshape(-1, CHUNK)
+    ids = np.frombuffer(data, np.int32, count * CHUNK, 20).reshape(-1, CHUNK)
     rows = np.frombuffer(data, np.uint16, offset=20 + ids.nbytes)
-    rows = rows.reshape(args.chunks * (CHUNK // 2 - 1), -1)
+    rows = rows.reshape(count * (CHUNK // 2 - 1), -1)
     scale, least = rows[:, :4].view(np.float32).T[..., None]
     return ids, rows[:, 4:] * scale + least
 
 
+def logits(session: Session, chunks: np.ndarray) -> np.ndarray:
+    rows = []
+    for ids in chunks.tolist():
+        session.run([BatchRow(ids[: CHUNK // 2], 0, range(16), 0)])
+        for start in range(CHUNK // 2, CHUNK - 1, 51):
+            row = BatchRow(ids[start : start + 51], start, range(16), 51)
+            rows.append(np.array(session.run([row]))[:51])
+    return np.concatenate(rows)
+
+
 def hloserve(file: Path, chunks: np.ndarray) -> np.ndarray:
-    logits = []
     with Session(resolve_bundle(str(file)), SessionOptions(num_blocks=16)) as session:
-        for ids in chunks.tolist():
-            session.run([BatchRow(ids[: CHUNK // 2], 0, range(16), 0)])
-            for start in range(CHUNK // 2, CHUNK - 1, 51):
-                row = BatchRow(ids[start : start + 51], start, range(16), 51)
-                logits.append(np.array(session.run([row]))[:51])
-    return np.concatenate(logits)
+        return logits(session, chunks)
 
 
 def reference(file: Path, checkpoint: Path, chunks: np.ndarray) -> np.ndarray:
@@ -80,7 +84,7 @@ def main() -> None:
     args = parser.parse_args()
     for name in args.files:
         file = args.peers / f"{name}.gguf"
-        chunks, theirs = llama_cpp(file, args)
+        chunks, theirs = llama_cpp(file, args.peers, args.text, args.chunks)
         exact = reference(file, args.peers / name.rpartition("-")[0], chunks)
         likely = np.argpartition(-exact, LIKELIEST)[:, :LIKELIEST]
         wanted, *others = (

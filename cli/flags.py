@@ -74,6 +74,11 @@ REVISION = _text("revision", "REV", "A hub id's commit, or a branch or tag to fe
 JSON = _switch("json", "Print JSON.")
 CHAT_TEMPLATE = _text("chat_template", "FILE", "A Jinja template in place of the model's own.")
 SYSTEM = _text("system", "TEXT", "A system message.")
+CALIBRATION = _text(
+    "calibration",
+    "self|none|FILE",
+    "Fit int4 to text that the model writes, to none, or to a text file. Default: self.",
+)
 BLOCK_SIZE = _integer("block_size", "Tokens in a KV block. It is fixed at export.")
 
 SESSION = Group(
@@ -95,6 +100,7 @@ SESSION = Group(
         _choice("platform", "Where the model runs. Default: the best that JAX finds."),
         _integer("tensor_parallel_size", "Devices that share the model."),
         _choice("quantization", "Quantise the weights as they load."),
+        CALIBRATION,
         _integer("threads", "CPU threads for the kernels. Default: the usable cores."),
         _list("disable_passes", "NAME", "Passes to skip; `inspect` lists them."),
     ),
@@ -188,6 +194,7 @@ EXPORT = (
     _text("output", "DIR", "The folder to write the bundle to."),
     BLOCK_SIZE,
     _choice("quantization", "Store the weights quantised."),
+    CALIBRATION,
 )
 INSPECT = (JSON, _text("dump", "DIR", "Write the program after each pass to this folder."))
 BENCH = (

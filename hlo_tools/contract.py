@@ -7,6 +7,7 @@ MANIFEST_FILE = "manifest.json"  # the format version, and checksums
 WEIGHTS_FILE = "weights.safetensors"
 BORROWED_FILE = "borrowed.json"  # only in the cache: the weights that stay in their checkpoint
 PROGRAM_FILES = ("program.mlirbc", "program.mlir", "program.hlo", "program.hlo.pb")
+GENERATION_FILE = "generation_config.json"
 ENCODING_FILE = "encoding.json"  # how an encoder's texts become its input
 DRAFT_FILE = "draft.mlirbc"  # a second program over the same weights: a multi-token head
 

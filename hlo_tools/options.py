@@ -1,5 +1,6 @@
 """The user's choices for a session. `None` leaves a choice to the program and the machine."""
 
+import os
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,10 @@ CHOICES = {
     "platform": (None, "cpu", "cuda", "tpu"),
     "quantization": (None, "int8", "int4"),
 }
+
+NUM_SAMPLES, SAMPLE_TOKENS = 48, 256  # the most text that int4 is calibrated on
+
+Samples = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -34,11 +39,16 @@ class SessionOptions:
     disable_passes: tuple[str, ...] = ()
     kv_cache_memory_bytes: int | None = None  # for all kinds of cache together
     lora_modules: tuple["Adapter", ...] = ()
+    # "self", "none", or a text file, which a session takes as its token ids. By default, "self"
+    # wherever that applies.
+    calibration: str | os.PathLike[str] | Samples | None = None
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self) if field.default != ()):
             value = getattr(self, name)
-            if name in CHOICES:
+            if name == "calibration":
+                self._check_calibration()
+            elif name in CHOICES:
                 if value not in CHOICES[name]:
                     known = ", ".join(choice for choice in CHOICES[name] if choice)
                     raise HloserveError(f"{name} is {value!r}; choose one of {known}")
@@ -58,3 +68,23 @@ class SessionOptions:
                 f"full_batch_size is {self.full_batch_size} but max_num_seqs is "
                 f"{self.max_num_seqs}; they mean the same, so give only one"
             )
+
+    @property
+    def calibrates(self) -> bool:
+        return self.quantization == "int4" and self.calibration != "none"
+
+    @property
+    def calibration_file(self) -> str | None:
+        is_named = isinstance(given := self.calibration, str | os.PathLike)
+        return str(given) if is_named and given not in ("self", "none") else None
+
+    def _check_calibration(self) -> None:
+        given = self.calibration
+        are_samples = isinstance(given, tuple) and all(
+            isinstance(sample, tuple) and sample and all(type(t) is int and t >= 0 for t in sample)
+            for sample in given
+        )
+        if given is not None and not (given and (are_samples or isinstance(given, str | os.PathLike))):
+            raise HloserveError(f"calibration is {given!r:.80}; give self, none or a text file")
+        if given not in (None, "none") and self.quantization != "int4":
+            raise HloserveError("calibration is only for quantization=int4; leave it out")

@@ -18,6 +18,7 @@ from hloserve.kernels.cpu.library import Library, best_library
 from hloserve.kernels.cpu.passes import fuse
 from hloserve.kernels.cpu.passes.lower import lower_to_kernels
 from hloserve.kernels.cpu.passes.pack import compress_weights, pack_weights, quantize_weights
+from hloserve.kernels.cpu.passes.recipes import FittedRows
 from hloserve.kernels.cpu.passes.recognize import recognize_ops
 from hloserve.kernels.cpu.passes.rows import compile_rows
 from hloserve.kernels.cpu.passes.select import select_early
@@ -59,7 +60,10 @@ def judge(rewritten: Rewritten) -> Verdict:
 
 
 def build_pipeline(
-    options: SessionOptions, types: Sequence[TensorType], library: Library | None = None
+    options: SessionOptions,
+    types: Sequence[TensorType],
+    library: Library | None = None,
+    fitted: FittedRows | None = None,
 ) -> list[Pass]:
     """`options` has its platform and threads resolved; `types` are the static parameter types."""
     passes = [Pass("specialize_shapes", partial(specialize_shapes, types=types))]
@@ -69,7 +73,7 @@ def build_pipeline(
     if options.tensor_parallel_size > 1:
         passes.append(Pass("shard", partial(shard, count=options.tensor_parallel_size)))
     if options.platform == "cpu":
-        passes += _cpu_passes(options, library or best_library())
+        passes += _cpu_passes(options, library or best_library(), fitted)
     else:
         passes.append(
             Pass(KERNEL_PASS, partial(lower_for_accelerator, platform=str(options.platform)))
@@ -87,7 +91,7 @@ def build_pipeline(
     return [step for step in passes if step.name not in options.disable_passes]
 
 
-def _cpu_passes(options: SessionOptions, library: Library) -> list[Pass]:
+def _cpu_passes(options: SessionOptions, library: Library, fitted: FittedRows | None) -> list[Pass]:
     rewrites = [store_kv_as_bits, lower_to_kernels, recognize_ops]
     rewrites += [fuse.fuse_gating, fuse.fuse_rotary, fuse.fuse_qkv, fuse.fold_activations]
     rewrites += [fuse.fold_slices, fuse.fold_norms, fuse.fold_residuals, select_early]
@@ -101,5 +105,5 @@ def _cpu_passes(options: SessionOptions, library: Library) -> list[Pass]:
     return [
         *passes,
         Pass("compile_rows", partial(compile_rows, library=library)),
-        Pass("pack_weights", partial(pack_weights, library=library, threads=options.threads)),
+        Pass("pack_weights", partial(pack_weights, library=library, threads=options.threads, fitted=fitted)),
     ]

@@ -31,6 +31,7 @@ from hloserve.serving.reply.results import Choice, Result
 from hloserve.serving.reply.stream import Observer, Stream
 from hloserve.serving.reply.wakeups import Wakeups
 from hloserve.serving.retrieval import Embedding, Retrieval, Score, Texts, cannot
+from hloserve.serving.text.samples import with_samples
 from hloserve.serving.text.tokenizer import Tokenizer
 from hloserve.serving.tokenizer_view import TokenizerView
 
@@ -86,7 +87,7 @@ class LLM:
         engine_options: EngineOptions,
     ) -> None:
         bundle = resolve_bundle(os.fspath(model), session_options.block_size, revision)
-        self.bundle = bundle
+        self.bundle, session_options = bundle, with_samples(session_options, bundle)
         template = Path(chat_template).expanduser() if chat_template else None
         self._wakeups, self.lanes = Wakeups(), Lanes()
         if (bundle / ENCODING_FILE).exists():

@@ -10,8 +10,10 @@ from hloserve.cli.flags import SAMPLING
 from hloserve.common.text_files import read_text
 from hloserve.hlo_tools.contract import ENCODING_FILE, PROGRAM_FILES
 from hloserve.hlo_tools.manifest import Manifest, file_checksum
+from hloserve.hlo_tools.options import SessionOptions
 from hloserve.models.checkpoints.layout import TEXT_FILES
 from hloserve.models.resolve import resolve_bundle
+from hloserve.serving.text.samples import with_samples
 
 # With the sampling flags, these decide a result. The others only make room for it, or speed it up.
 _DECIDING_FLAGS = ("max_tokens", "quantization", "raw", "system")
@@ -25,13 +27,16 @@ def job_hash(values: flags.FlagValues) -> str:
         for pattern in (*PROGRAM_FILES, *TEXT_FILES, ENCODING_FILE)
         for path in bundle.glob(pattern)
     )
-    facts = [
+    facts: list[object] = [
         {path.name: file_checksum(path) for path in paths},
         Manifest.read(bundle).tensors or _weights_hash(bundle),
         values.chat_template and read_text(Path(values.chat_template).expanduser()),
         SAMPLING.given(values),
         {name: values[name].value for name in _DECIDING_FLAGS if values[name].value},
     ]
+    options = SessionOptions(quantization=values.quantization, calibration=values.calibration)
+    if options.calibrates:
+        facts.append(with_samples(options, bundle).calibration or "self")
     return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
 

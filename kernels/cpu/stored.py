@@ -19,11 +19,12 @@ def packed_bytes(library: Library, format: Format, outputs: int, inputs: int) ->
     return library.call("stored_bytes", _codec(format), outputs, inputs, _scaling(format))
 
 
-def pack(library: Library, format: Format, rows: np.ndarray, threads: int, to: np.ndarray) -> int:
-    """Writes a matrix's entry, and returns its size."""
+def pack(
+    library: Library, format: Format, rows: np.ndarray, inputs: int, threads: int, to: np.ndarray
+) -> int:
+    """Writes a matrix's entry, and returns its size. Our own formats may pad `inputs` to a block."""
     fields = [0 if each is None else np.ascontiguousarray(each) for each in format.fields(rows)]
-    outputs, inputs = format.shape_of(rows.shape)
-    form = _codec(format), outputs, inputs, _scaling(format)
+    form = _codec(format), len(rows), inputs, _scaling(format)
     return library.call("pack_stored", *form, *fields, threads, to)
 
 

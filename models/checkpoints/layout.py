@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE, DEFAULT_BLOCK_SIZE, PROGRAM_FILES
+from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE, DEFAULT_BLOCK_SIZE, GENERATION_FILE, PROGRAM_FILES
 
 CONFIG_FILE = "config.json"
-GENERATION_FILE = "generation_config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 TOKENIZER_FILE = "tokenizer.json"

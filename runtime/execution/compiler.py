@@ -7,8 +7,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import jaxlib
+import numpy as np
 
 from hloserve import hlo_tools, kernels
 from hloserve.common import machine
@@ -21,6 +23,7 @@ from hloserve.hlo_tools.program import Program
 from hloserve.hlo_tools.session_config import SessionConfig, StepShape
 from hloserve.hlo_tools.signature import Signature, TensorType
 from hloserve.kernels.cpu.library import best_library
+from hloserve.kernels.cpu.passes.recipes import Part
 from hloserve.kernels.pipeline import KERNEL_PASS, Verdict, build_pipeline, judge
 from hloserve.runtime.execution import pjrt, sizing
 
@@ -39,9 +42,23 @@ class Compiled:
     verdict: Verdict
 
 
+class Fitted(Protocol):
+    """Calibrated weights, and a hash of their values."""
+
+    digest: str
+
+    def rows(self, part: Part) -> np.ndarray | None: ...
+
+
 class Compiler:
-    def __init__(self, program: Program, options: SessionOptions, config: SessionConfig) -> None:
-        self.program, self.options, self._config = program, options, config
+    def __init__(
+        self,
+        program: Program,
+        options: SessionOptions,
+        config: SessionConfig,
+        fitted: Fitted | None = None,
+    ) -> None:
+        self.program, self.options, self._config, self._fitted = program, options, config, fitted
         self._rewritten: dict[tuple[TensorType, ...], Rewritten] = {}
 
     @functools.cached_property
@@ -50,6 +67,7 @@ class Compiler:
         o, has_kernels = self.options, KERNEL_PASS not in self.options.disable_passes
         choices = f"{o.platform} {o.tensor_parallel_size} {o.quantization} {has_kernels}"
         choices += " in rows" * (o.platform == "tpu")  # its second layout
+        choices += f" {self._fitted.digest}" if self._fitted else ""
         short = self.program.signature.default_model_len
         if short and self._config.max_blocks_per_seq > -(-short // self._config.block_size):
             choices += " long"
@@ -68,7 +86,8 @@ class Compiler:
     def rewrite(self, shape: StepShape | None = None, dump: Path | None = None) -> Rewritten:
         types = self._types(shape or sizing.largest_step(self._config))
         if types not in self._rewritten:
-            passes = build_pipeline(self.options, types)
+            fitted = self._fitted.rows if self._fitted else None
+            passes = build_pipeline(self.options, types, fitted=fitted)
             self._rewritten[types] = run_pipeline(self.program.bytecode, passes, dump)
         return self._rewritten[types]
 

@@ -15,6 +15,7 @@ from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.runtime.execution import pjrt, sizing
 from hloserve.runtime.execution.batch import BatchRow
+from hloserve.runtime.execution.calibration.calibrate import fitted_weights
 from hloserve.runtime.execution.compiler import Compiler
 from hloserve.runtime.execution.executor import Executor
 from hloserve.runtime.execution.weights import load_weights
@@ -31,7 +32,7 @@ class EncoderSession:
         if config.cache_kinds:
             raise HloserveError(f"{bundle} gives logits, so it must have no {ENCODING_FILE}")
         devices = pjrt.Devices(options.platform or "cpu", 1)
-        compiler = Compiler(program, options, config)
+        compiler = Compiler(program, options, config, fitted_weights(program, options))
         compiled = compiler.compile(devices)
         parameters = scan(compiled.steps[-1].signature).weights
         weights, self.weight_bytes = load_weights(parameters, program.weights, compiler, devices)

@@ -24,6 +24,7 @@ from hloserve.kernels.cpu.library import KernelTime, best_library
 from hloserve.kernels.cpu.memory import allocation_program
 from hloserve.runtime.execution import pjrt, sizing
 from hloserve.runtime.execution.batch import TABLE_ROLES, BatchRow
+from hloserve.runtime.execution.calibration.calibrate import cached_weights, fitted_weights
 from hloserve.runtime.execution.compiler import Compiler, digest
 from hloserve.runtime.execution.executor import Executor
 from hloserve.runtime.execution.weights import are_packed, load_weights, weights_digest
@@ -65,7 +66,7 @@ class Session:
                 f"generates, or serve this one with an {ENCODING_FILE} in its folder"
             )
 
-        compiler = Compiler(program, options, config)
+        compiler = Compiler(program, options, config, fitted_weights(program, options))
         compiled = compiler.compile(devices)
         found = scan(compiled.steps[-1].signature)
         weights, self.weight_bytes = load_weights(found.weights, program.weights, compiler, devices)
@@ -194,7 +195,8 @@ class Session:
             ("max_num_batched_tokens", "max_num_seqs", "max_num_logits"), COPY_ROWS
         )
         options = replace(self.options, quantization="int4")
-        return Compiler(self._program, options, replace(self.config, **sizes))  # type: ignore[arg-type]
+        config = replace(self.config, **sizes)  # type: ignore[arg-type]
+        return Compiler(self._program, options, config, cached_weights(self._program, options))
 
     def _check(self, row: BatchRow, lowest_id: int) -> None:
         """A step that fails has consumed the pool, so a bad row must be caught before it."""

@@ -26,11 +26,18 @@ def load_weights(
     compiler: Compiler,
     devices: pjrt.Devices,
     pause: Callable[[], None] = lambda: None,
+    packed: np.ndarray | None = None,
 ) -> tuple[dict[str, jax.Array], int]:
-    """Returns the arrays by name, and how many bytes of them a step may read."""
+    """Returns the arrays by name, and how many bytes of them a step may read.
+
+    The packed weights come from the cache, unless they are given.
+    """
     arrays, size_bytes = {}, 0
     for parameter in parameters:
-        parts = _host_parts(parameter, file, compiler, len(devices.all), pause)
+        if packed is not None and parameter.name == PACKED_WEIGHTS:
+            parts = [packed]
+        else:
+            parts = _host_parts(parameter, file, compiler, len(devices.all), pause)
         size_bytes += sum(part.nbytes for part in parts)
         axis = parameter.shard_axis
         if (
@@ -75,7 +82,7 @@ def are_packed(file: WeightsFile, compiler: Compiler) -> bool:
 
 
 def _packed_key(file: WeightsFile, compiler: Compiler) -> str:
-    return digest(compiler.passes_key, _identity(file.path))
+    return digest(compiler.passes_key, file_identity(file.path))
 
 
 def weights_digest(file: WeightsFile) -> bytes:
@@ -85,11 +92,11 @@ def weights_digest(file: WeightsFile) -> bytes:
         with file.path.open("rb") as opened:
             return [hashlib.file_digest(opened, Digest).digest()]
 
-    key, model = _identity(file.path), model_of(file.path.parent)
+    key, model = file_identity(file.path), model_of(file.path.parent)
     return file.known_digest or bytes(cached_files("digests", key, model, compute)[0])
 
 
-def _identity(path: Path) -> str:
+def file_identity(path: Path) -> str:
     status = path.stat()
     return digest(
         path.resolve(), status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns

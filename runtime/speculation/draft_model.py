@@ -75,6 +75,7 @@ class DraftModel:
             max_num_seqs=min(MAX_ROWS, target.config.max_num_seqs),
             platform=target.platform,
             quantization=None if is_quantized else target.options.quantization,
+            calibration="none",  # it changes no output, so nobody should wait for it
             threads=target.options.threads,
         )
         try:

@@ -6,6 +6,7 @@
 #include "profile.h"
 #include "system.h"
 #include "tiles.h"
+#include "watch.h"
 
 namespace hloserve {
 namespace {
@@ -205,6 +206,7 @@ void Run(std::span<const Linear> ops, int threads) {
     Require(op.matrix.outputs == MatrixOutputs(op.activation, op.width),
             "a packed weight's shape does not match its result");
     if (op.rows == 0) continue;
+    Show(op);
     WithReader(op.matrix.codec,
                [&]<class R>() { works.push_back(Plan<R>(op, CeilDiv(threads, ops.size()))); });
     input_bytes += works.back().input_bytes;

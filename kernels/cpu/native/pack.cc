@@ -88,33 +88,6 @@ void PackLossless(const Source& source, int64_t depth, const LosslessPlan& plan,
   *escape = {UINT32_MAX, 0, 0, 0, 0};
 }
 
-// Quantising works on one group of kLanes outputs at a time, an output in each lane.
-using Group = std::array<Floats, kQuantGroup>;
-struct Rounded {
-  Ints code;
-  Floats level;
-};
-
-template <Codec kCodec>
-HLOSERVE_INLINE Rounded Nearest(Floats x) {
-  if constexpr (kCodec == Codec::kInt8) {
-    Ints level = Round(Min(Splat(127.f), Max(Splat(-127.f), x)));
-    return {(level + Int8Reader::kOffset) & 255, __builtin_convertvector(level, Floats)};
-  }
-  static constexpr auto kTable = [] {
-    std::array<int8_t, kVectorBytes> table;
-    for (int i = 0; i < kVectorBytes; ++i) table[i] = kInt4Levels[i % 16];
-    return table;
-  }();
-  Ints code = {};
-#pragma GCC unroll 16
-  for (int i = 1; i < 16; ++i) code -= x > (kInt4Levels[i - 1] + kInt4Levels[i]) / 2.f;
-  Words level = (Words)Lookup(Load<Bytes>(kTable.data()), (Bytes)code) << 24;
-  return {code, __builtin_convertvector((Ints)level >> 24, Floats)};
-}
-
-Floats Inverse(Floats scale) { return scale == 0 ? Floats{} : 1.f / scale; }
-
 // The bf16 scale with the least squared error, among some that put the largest value near the
 // lowest level.
 template <Codec kCodec>

@@ -133,7 +133,7 @@ HLOSERVE_EXPORT int64_t hloserve_pack_stored(Codec codec, int64_t outputs, int64
                                              uint8_t* entry) {
   Matrix& m = *new (entry) Matrix{codec, outputs, inputs};
   auto* offsets = reinterpret_cast<int64_t*>(entry + sizeof m);
-  int64_t panel_bytes = PanelBytes(m, *form), blocks = inputs / form->block;
+  int64_t panel_bytes = PanelBytes(m, *form), blocks = CeilDiv(inputs, form->block);
   for (int64_t p = 0; p <= m.num_panels(); ++p) offsets[p] = HeaderBytes(m) + p * panel_bytes;
   WithReader(codec, [&]<class R>() {
     if constexpr (R::kStored || R::kQuantized) {
@@ -141,7 +141,8 @@ HLOSERVE_EXPORT int64_t hloserve_pack_stored(Codec codec, int64_t outputs, int64
         auto rows = [&](const uint8_t* bytes, int64_t size) {
           return Rows{bytes, outputs, size, p * kPanel};
         };
-        Fields from = {rows(codes, inputs), rows(scales, blocks * BytesOf(form->scale)),
+        Fields from = {rows(codes, blocks * form->block),
+                       rows(scales, blocks * BytesOf(form->scale)),
                        rows(minimums, blocks * BytesOf(form->minimum)),
                        rows(factors, inputs / R::kGroup * BytesOf(form->factors))};
         if constexpr (R::kStored) {

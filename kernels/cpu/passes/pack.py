@@ -22,7 +22,7 @@ from hloserve.kernels.cpu.library import Codec, Library
 from hloserve.kernels.cpu.memory import huge_page_bytes
 from hloserve.kernels.cpu.passes import recipes
 from hloserve.kernels.cpu.passes.calls import ACTIVATIONS, Call, as_call, calls
-from hloserve.kernels.cpu.passes.recipes import Matrix, Tracer
+from hloserve.kernels.cpu.passes.recipes import FittedRows, Matrix, Tracer
 
 PACKED_WEIGHTS = "hloserve.packed_weights"
 # The settings that hold recipes. A stack has one entry for each expert or head, in a row.
@@ -98,11 +98,11 @@ def set_codecs(module: mlir.Module, choose: Callable[[Matrix], Codec | None]) ->
     return outcome
 
 
-class _Layout:
+class Layout:
     """The entries of the packed buffer. Equal recipes, such as a tied head's, share one."""
 
-    def __init__(self, library: Library) -> None:
-        self._library = library
+    def __init__(self, library: Library, threads: int, fitted: FittedRows | None) -> None:
+        self._library, self._threads, self._fitted = library, threads, fitted
         self.entries: list[Matrix] = []
         self._indices: dict[str, int] = {}
 
@@ -119,16 +119,26 @@ class _Layout:
         """Enough for any values. What compression saves is never touched, and so costs nothing."""
         return self._directory_bytes + sum(map(self._bound, self.entries))
 
-    def fill(self, fetch: Fetch, threads: int) -> np.ndarray:
+    def __call__(self, fetch: Fetch, rank: int) -> np.ndarray:
+        """Makes the buffer."""
         buffer = huge_page_bytes(self.capacity)
         directory, offset = [len(self.entries)], self._directory_bytes
         fetch = functools.lru_cache(3)(fetch)  # each expert asks for the same three stacks
         for entry in self.entries:
             directory.append(offset)
-            offset += self._write(entry, fetch, threads, buffer[offset:])
+            offset += self._write(entry, fetch, buffer[offset:])
         directory.append(offset)
         buffer[: 8 * len(directory)].view(np.int64)[:] = directory
         return buffer[:offset]
+
+    def entries_by_offset(self, buffer: np.ndarray) -> dict[int, Matrix]:
+        offsets = buffer[8 : 8 * (len(self.entries) + 1)].view(np.int64).tolist()
+        return dict(zip(offsets, self.entries, strict=True))
+
+    def write_fitted(self, entry: Matrix, parts: Sequence[np.ndarray], to: np.ndarray) -> int:
+        """The entry takes as many bytes as it does when it is rounded."""
+        rows, inputs = recipes.join(entry, parts, self._library.lanes, "ui8"), self._form(entry)[2]
+        return stored.pack(self._library, format_named("int4"), rows, inputs, self._threads, to)
 
     @property
     def _directory_bytes(self) -> int:
@@ -140,11 +150,15 @@ class _Layout:
             return stored.packed_bytes(self._library, format, *shape)
         return self._library.call("packed_bound", codec, *shape)
 
-    def _write(self, entry: Matrix, fetch: Fetch, threads: int, to: np.ndarray) -> int:
-        library, (codec, outputs, inputs) = self._library, self._form(entry)
+    def _write(self, entry: Matrix, fetch: Fetch, to: np.ndarray) -> int:
+        library, threads, (codec, outputs, inputs) = self._library, self._threads, self._form(entry)
+        if self._fitted and codec == Codec.INT4:
+            parts = [rows for part in entry["parts"] if (rows := self._fitted(part)) is not None]
+            if len(parts) == len(entry["parts"]):
+                return self.write_fitted(entry, parts, to)
         if format := self._kept_format(entry):
             rows = recipes.make_stored(entry, fetch, library.lanes, format)
-            return stored.pack(library, format, rows, threads, to)
+            return stored.pack(library, format, rows, inputs, threads, to)
         dtype = "f32" if codec == Codec.VECTOR else recipes.dtype_of(entry)
         values = recipes.make(entry, fetch, library.lanes, dtype)
         return library.call(
@@ -160,8 +174,10 @@ class _Layout:
         return (codec, outputs[0], inputs) if outputs else (Codec.VECTOR, 1, inputs)
 
 
-def pack_weights(module: mlir.Module, library: Library, threads: int) -> Outcome:
-    outcome, layout = Outcome(), _Layout(library)
+def pack_weights(
+    module: mlir.Module, library: Library, threads: int, fitted: FittedRows | None
+) -> Outcome:
+    outcome, layout = Outcome(), Layout(library, threads, fitted)
     bound = [(call, _bind(call, layout) | {"threads": threads}) for call in calls(module)]
     if not bound:
         return outcome
@@ -186,11 +202,11 @@ def pack_weights(module: mlir.Module, library: Library, threads: int) -> Outcome
             kept.insert(0, parameter)
     write_parameters(module, (*kept, Parameter(len(kept), PACKED_WEIGHTS, type)))
     outcome.changes[f"calls bound to the {library.build} kernels"] = len(bound)
-    outcome.weights[PACKED_WEIGHTS] = lambda fetch, _: layout.fill(fetch, threads)
+    outcome.weights[PACKED_WEIGHTS] = layout
     return outcome
 
 
-def _bind(call: Call, layout: _Layout) -> dict[str, Any]:
+def _bind(call: Call, layout: Layout) -> dict[str, Any]:
     """The call's FFI attributes, with each recipe turned into an index."""
     attributes: dict[str, Any] = {"label": str(call.kernel)}
     for name, value in call.settings.items():

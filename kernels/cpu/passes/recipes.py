@@ -5,7 +5,7 @@ output, or else a gate and its values, and how it is to be stored.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from hloserve.hlo_tools.signature import DTYPES, FLOATS
 
 Part = dict[str, Any]  # name, maybe a format, steps, and the dtype and shape that they end with
 Matrix = dict[str, Any]  # parts, gated, and maybe a codec
+FittedRows = Callable[[Part], np.ndarray | None]  # in the format `int4`, if it was calibrated
 
 
 class Tracer:
@@ -122,15 +123,19 @@ def shape_of(recipe: Matrix, lanes: int) -> tuple[int, ...]:
 
 
 def make(recipe: Matrix, fetch: Fetch, lanes: int, dtype: str) -> np.ndarray:
-    """The row-major values. A gated matrix has `lanes` gates, then their values, and so on."""
-    arrays = [_make_part(part, fetch) for part in recipe["parts"]]
+    """The row-major values."""
+    return join(recipe, [make_part(part, fetch) for part in recipe["parts"]], lanes, dtype)
+
+
+def join(recipe: Matrix, arrays: Sequence[np.ndarray], lanes: int, dtype: str) -> np.ndarray:
+    """From an array for each part. A gated matrix has `lanes` gates, their values, and so on."""
     if len(arrays) == 1:
         return np.require(arrays[0], DTYPES[dtype], "C")
     if not recipe["gated"]:
         return np.concatenate(
             [array.astype(DTYPES[dtype], order="C", copy=False) for array in arrays]
         )
-    result = np.zeros(shape_of(recipe, lanes), DTYPES[dtype])
+    result = np.zeros((shape_of(recipe, lanes)[0], *arrays[0].shape[1:]), DTYPES[dtype])
     outputs = np.arange(len(arrays[0]))
     for side, array in enumerate(arrays):
         result[outputs + (outputs // lanes + side) * lanes] = array
@@ -146,7 +151,7 @@ def make_stored(recipe: Matrix, fetch: Fetch, lanes: int, format: Format) -> np.
     return make(recipe | {"parts": parts}, fetch, lanes, "ui8")
 
 
-def _make_part(part: Part, fetch: Fetch) -> np.ndarray:
+def make_part(part: Part, fetch: Fetch) -> np.ndarray:
     array = np.zeros(part["shape"]) if part["name"] is None else fetch(part["name"])
     steps = part["steps"]
     if format := part.get("format"):

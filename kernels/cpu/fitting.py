@@ -1,0 +1,105 @@
+"""The calls of native/fit.cc and native/watch.cc, which fit int4 weights to their inputs."""
+
+import ctypes
+import queue
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from hloserve.hlo_tools.formats import format_named
+from hloserve.kernels.cpu.library import Library
+
+INT4 = format_named("int4")
+LONGEST_ROW = 2.0
+SHRINKAGE = 0.1
+FLOOR = 0.01
+ORDERS = True
+SEARCH_FLOPS = 4000  # that would take as long as trying all those on one weight
+ENDS = np.concatenate([np.linspace(-27, -39, 20), np.linspace(24, 32, 12)]).astype(np.float32)
+
+_WATCHER = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
+_watching = threading.Lock()  # the library has one watcher
+
+
+class Fitter:
+    """Rounds matrices so that their products with some inputs change the least."""
+
+    def __init__(self, library: Library, x: np.ndarray, threads: int) -> None:
+        """`x` has a row of f32 for each token, in whole groups. It is overwritten."""
+        self._library, self._threads, (rows, depth) = library, threads, x.shape
+        lengths = np.sqrt(np.einsum("ij,ij->i", x, x))
+        if (usable := np.isfinite(lengths) & (lengths > 0)).any():
+            typical = np.median(lengths[usable])
+            x *= (1 / np.maximum(lengths / LONGEST_ROW, typical))[:, None]
+        x[~usable] = 0
+        energies = np.einsum("ij,ij->j", x, x)
+        damping = SHRINKAGE * depth / rows * energies + FLOOR * (energies.mean() or 1)
+        # The groups with the most energy are rounded first, while the others can make up for them.
+        self._order = np.argsort(energies.reshape(-1, INT4.block).sum(axis=1) * ORDERS, kind="stable")
+        self._factor = np.zeros((depth, depth), np.float32)
+        damping = damping.astype(np.float32)
+        library.call("factor", x, rows, depth, self._order, damping, threads, self._factor)
+
+    def fit(self, weights: np.ndarray) -> np.ndarray:
+        """The matrix's rows in the format `int4`, with the padding that the inputs have."""
+        values = np.zeros((len(weights), len(self._factor)), np.float32)
+        values[:, : weights.shape[1]] = weights
+        rows = np.empty(INT4.stored_shape(values.shape), np.uint8)
+        feedback = self._order, self._factor, ENDS, len(ENDS)
+        self._library.call("fit", values, *values.shape, *feedback, self._threads, rows)
+        return rows
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """One that a step is about to do. It is valid until the step goes on."""
+
+    library: Library
+    address: int
+    offset: int  # of its matrix, in the packed weights
+    rows: int
+
+    def inputs(self, width: int) -> np.ndarray:
+        """Padded with zeros to whole groups."""
+        x = np.zeros((self.rows, width + -width % INT4.block), np.float32)
+        self.library.call("read_inputs", self.address, x, x.shape[1])
+        return x
+
+
+def watch(
+    library: Library, packed: np.ndarray, step: Callable[[], object]
+) -> Generator[Matmul, None, None]:
+    """Runs `step`, which waits before each matmul on `packed` until the next one is asked for.
+
+    The step has its own thread, so that an error or a signal never has to pass through XLA.
+    """
+    waiting: queue.SimpleQueue[tuple[Matmul, threading.Event] | None] = queue.SimpleQueue()
+    stopped = threading.Event()
+
+    @_WATCHER
+    def watcher(address: int, matrix: int, rows: int) -> bool:
+        done = threading.Event()
+        waiting.put((Matmul(library, address, matrix - packed.ctypes.data, rows), done))
+        while not (done.wait(0.1) or stopped.is_set()):
+            pass
+        return done.is_set()
+
+    with _watching:
+        pointer = ctypes.cast(watcher, ctypes.c_void_p).value or 0
+        try:
+            with ThreadPoolExecutor(1, "hloserve-calibration") as pool:
+                try:
+                    library.call("watch", packed, len(packed), pointer)
+                    future = pool.submit(step)
+                    future.add_done_callback(lambda _: waiting.put(None))
+                    for matmul, done in iter(waiting.get, None):
+                        yield matmul
+                        done.set()
+                    future.result()
+                finally:
+                    stopped.set()
+        finally:
+            library.call("watch", 0, 0, 0)
