@@ -28,9 +28,7 @@ def llama_cpp(file: Path, peers: Path, text: Path, count: int) -> tuple[np.ndarr
     """The chunks' tokens, and its log-probabilities."""
     with tempfile.NamedTemporaryFile() as saved:
         flags = ["-f", text, "-c", CHUNK, "--chunks", count, "--no-escape"]
-        run(
-            peers / "bin/llama-perplexity", "-m", file, *flags, "--save-all-logits", saved.name
-        )
+        run(peers / "bin/llama-perplexity", "-m", file, *flags, "--save-all-logits", saved.name)
         data = Path(saved.name).read_bytes()
     ids = np.frombuffer(data, np.int32, count * CHUNK, 20).reshape(-1, CHUNK)
     rows = np.frombuffer(data, np.uint16, offset=20 + ids.nbytes)

@@ -91,6 +91,7 @@ def hloserve(work: Work, peers: Path, threads: int) -> float:
     flags = {"model": peers / work.model, "prompt_tokens": work.prompt_tokens, "threads": threads}
     flags |= {"max_tokens": work.new_tokens, "concurrency": work.streams, "top_p": 0.95}
     flags |= {"temperature": 1, "quantization": work.types[0]}
+    flags |= {"calibration": "none"}  # it changes the weights' values, and no speed
     flags |= {"model": work.gguf(peers)} if work.same_file else {}
     if work.chat_temperature is not None:
         flags |= {"prompt_tokens": None, "input": CHAT_PROMPTS, "max_tokens": CHAT_TOKENS}

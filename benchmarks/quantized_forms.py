@@ -11,6 +11,7 @@ import json
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -54,7 +55,7 @@ class Row:
         options = SessionOptions(num_blocks=16, threads=self._args.threads, **chosen)
         return self._stack.enter_context(Session(resolve_bundle(str(self._model)), options))
 
-    def _kept(self, what: str, measure: Callable[[], object]):  # noqa: ANN202
+    def _kept(self, what: str, measure: Callable[[], Any]) -> Any:
         if not (path := self._args.folder / f"{self._name}.{what}.json").exists():
             path.write_text(json.dumps(measure()))
         return json.loads(path.read_text())
@@ -68,7 +69,7 @@ class Row:
         return list(gguf_types.hloserve(self._session))
 
     def _errors(self, text: str) -> list[float]:
-        """The mean KL divergence, and the mean loss over the reference's with its standard error."""
+        """The mean KL divergence, the mean extra loss, and that one's standard error."""
         args, file = self._args, getattr(self._args, text)
         tokenizer = Tokenizer.from_file(str(args.peers / args.model / "tokenizer.json"))
         ids = tokenizer.encode(file.read_text("utf-8")).ids[: args.chunks * CHUNK]

@@ -15,7 +15,7 @@ CHOICES = {
     "quantization": (None, "int8", "int4"),
 }
 
-NUM_SAMPLES, SAMPLE_TOKENS = 48, 256  # the most text that int4 is calibrated on
+NUM_SAMPLES, SAMPLE_TOKENS = 32, 256  # the most text that int4 is calibrated on
 
 Samples = tuple[tuple[int, ...], ...]
 
@@ -84,7 +84,9 @@ class SessionOptions:
             isinstance(sample, tuple) and sample and all(type(t) is int and t >= 0 for t in sample)
             for sample in given
         )
-        if given is not None and not (given and (are_samples or isinstance(given, str | os.PathLike))):
+        if given is not None and not (
+            given and (are_samples or isinstance(given, str | os.PathLike))
+        ):
             raise HloserveError(f"calibration is {given!r:.80}; give self, none or a text file")
         if given not in (None, "none") and self.quantization != "int4":
             raise HloserveError("calibration is only for quantization=int4; leave it out")

@@ -105,5 +105,8 @@ def _cpu_passes(options: SessionOptions, library: Library, fitted: FittedRows | 
     return [
         *passes,
         Pass("compile_rows", partial(compile_rows, library=library)),
-        Pass("pack_weights", partial(pack_weights, library=library, threads=options.threads, fitted=fitted)),
+        Pass(
+            "pack_weights",
+            partial(pack_weights, library=library, threads=options.threads, fitted=fitted),
+        ),
     ]

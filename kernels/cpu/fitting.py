@@ -13,12 +13,12 @@ from hloserve.hlo_tools.formats import format_named
 from hloserve.kernels.cpu.library import Library
 
 INT4 = format_named("int4")
-LONGEST_ROW = 2.0
-SHRINKAGE = 0.1
-FLOOR = 0.01
-ORDERS = True
-SEARCH_FLOPS = 4000  # that would take as long as trying all those on one weight
+# Few tokens show false correlations, and other texts have other ones. So each input is damped by
+# its own energy, the more so the fewer tokens there are for an input, and by that of the average.
+OWN_DAMPING, DAMPING_FOR_FEW, MEAN_DAMPING = 0.1, 1.5, 0.1
+# The levels at which a group's largest value is tried. Twice as many gain under 2%.
 ENDS = np.concatenate([np.linspace(-27, -39, 20), np.linspace(24, 32, 12)]).astype(np.float32)
+SEARCH_FLOPS = 4000  # that take as long as trying them all for one weight
 
 _WATCHER = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
 _watching = threading.Lock()  # the library has one watcher
@@ -30,25 +30,23 @@ class Fitter:
     def __init__(self, library: Library, x: np.ndarray, threads: int) -> None:
         """`x` has a row of f32 for each token, in whole groups. It is overwritten."""
         self._library, self._threads, (rows, depth) = library, threads, x.shape
+        # Each token counts the same, though the first of a text is often a hundred times as large.
         lengths = np.sqrt(np.einsum("ij,ij->i", x, x))
-        if (usable := np.isfinite(lengths) & (lengths > 0)).any():
-            typical = np.median(lengths[usable])
-            x *= (1 / np.maximum(lengths / LONGEST_ROW, typical))[:, None]
+        usable = np.isfinite(lengths) & (lengths > 0)
+        x /= np.where(usable, lengths, 1)[:, None]
         x[~usable] = 0
         energies = np.einsum("ij,ij->j", x, x)
-        damping = SHRINKAGE * depth / rows * energies + FLOOR * (energies.mean() or 1)
-        # The groups with the most energy are rounded first, while the others can make up for them.
-        self._order = np.argsort(energies.reshape(-1, INT4.block).sum(axis=1) * ORDERS, kind="stable")
+        damping = energies * (OWN_DAMPING + DAMPING_FOR_FEW * depth / rows)
+        damping += MEAN_DAMPING * (energies.mean() or 1)
         self._factor = np.zeros((depth, depth), np.float32)
-        damping = damping.astype(np.float32)
-        library.call("factor", x, rows, depth, self._order, damping, threads, self._factor)
+        library.call("factor", x, rows, depth, damping, threads, self._factor)
 
     def fit(self, weights: np.ndarray) -> np.ndarray:
         """The matrix's rows in the format `int4`, with the padding that the inputs have."""
         values = np.zeros((len(weights), len(self._factor)), np.float32)
         values[:, : weights.shape[1]] = weights
         rows = np.empty(INT4.stored_shape(values.shape), np.uint8)
-        feedback = self._order, self._factor, ENDS, len(ENDS)
+        feedback = self._factor, ENDS, len(ENDS)
         self._library.call("fit", values, *values.shape, *feedback, self._threads, rows)
         return rows
 

@@ -22,7 +22,7 @@ def packed_bytes(library: Library, format: Format, outputs: int, inputs: int) ->
 def pack(
     library: Library, format: Format, rows: np.ndarray, inputs: int, threads: int, to: np.ndarray
 ) -> int:
-    """Writes a matrix's entry, and returns its size. Our own formats may pad `inputs` to a block."""
+    """Writes a matrix's entry, and returns its size. Our own formats' rows may be padded."""
     fields = [0 if each is None else np.ascontiguousarray(each) for each in format.fields(rows)]
     form = _codec(format), len(rows), inputs, _scaling(format)
     return library.call("pack_stored", *form, *fields, threads, to)

@@ -80,6 +80,8 @@ def text_files(keys: Mapping[str, Any], vocab_size: int, strips: bool) -> dict[s
         if (value := keys.get(f"general.sampling.{key}")) is not None
     }
     generation["eos_token_id"] = vocabulary.ends()
+    if settings["bos_token"]:
+        generation["bos_token_id"] = keys["tokenizer.ggml.bos_token_id"]
     if "tokenizer.ggml.suppress_tokens" in keys:
         generation["suppress_tokens"] = vocabulary.listed("suppress_tokens", int)
     files = {

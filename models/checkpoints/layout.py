@@ -3,7 +3,12 @@
 from pathlib import Path
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE, DEFAULT_BLOCK_SIZE, GENERATION_FILE, PROGRAM_FILES
+from hloserve.hlo_tools.contract import (
+    BLOCK_SIZE_MULTIPLE,
+    DEFAULT_BLOCK_SIZE,
+    GENERATION_FILE,
+    PROGRAM_FILES,
+)
 
 CONFIG_FILE = "config.json"
 SINGLE_FILE = "model.safetensors"

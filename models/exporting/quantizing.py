@@ -47,7 +47,9 @@ class Quantizer:
                 is_end = isinstance(module, Embedding) or module is getattr(model, "lm_head", None)
                 yield f"{prefix}.weight", format_named("int8" if is_end else self.name)
 
-    def _quantized(self, name: str, tensor: FileTensor, format: Format, refit: Refit | None) -> FileTensor:
+    def _quantized(
+        self, name: str, tensor: FileTensor, format: Format, refit: Refit | None
+    ) -> FileTensor:
         def compute() -> Iterator[np.ndarray]:
             values = array_of(tensor)
             FiniteCheck(None).check(name, values.reshape(-1), tensor.spans[0].path.parent)

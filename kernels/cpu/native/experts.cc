@@ -43,34 +43,43 @@ void Route(const Experts& op, int64_t row, Choice* chosen) {
 // Adds what some experts make of the rows that chose them. `choices` are in order of expert.
 void AddExperts(const Experts& op, std::span<const Choice> choices) {
   thread_local Scratch scratch;
-  float* hidden = scratch.Get<float>(choices.size() * (op.expert_width + op.width));
-  float* results = hidden + choices.size() * op.expert_width;
+  int64_t sides = op.is_apart ? 2 : 1, side_size = choices.size() * op.expert_width;
+  float* hidden = scratch.Get<float>(sides * side_size + choices.size() * op.width);
+  float* results = hidden + sides * side_size;
+  Activation fused = op.is_apart ? Activation::kNone : op.activation;
   std::vector<int64_t> rows;
   for (const Choice& choice : choices) rows.push_back(choice.row);
   std::vector<Linear> gated, down;
   for (int64_t first = 0, count; first < std::ssize(choices); first += count) {
-    int64_t expert = choices[first].expert, index = op.first + 2 * expert;
+    int64_t expert = choices[first].expert, index = op.first + (sides + 1) * expert;
     count =
         std::ranges::upper_bound(choices, expert, {}, &Choice::expert) - choices.begin() - first;
-    auto bias = [&](int64_t first_bias, int64_t size) {
-      return op.weights.vector(first_bias < 0 ? -1 : first_bias + expert, size);
+    auto bias = [&](int64_t first_bias, int64_t number, int64_t size) {
+      return op.weights.vector(first_bias < 0 ? -1 : first_bias + number, size);
     };
-    gated.push_back({.matrix = op.weights.matrix(index, op.width),
-                     .x = op.x,
-                     .out = hidden + first * op.expert_width,
-                     .rows = count,
-                     .width = op.expert_width,
-                     .x_rows = &rows[first],
-                     .bias = bias(op.first_bias, MatrixOutputs(op.activation, op.expert_width)),
-                     .activation = op.activation});
-    down.push_back({.matrix = op.weights.matrix(index + 1, op.expert_width),
-                    .x = gated.back().out,
+    for (int side = 0; side < sides; ++side) {
+      int64_t outputs = MatrixOutputs(fused, op.expert_width);
+      gated.push_back({.matrix = op.weights.matrix(index + side, op.width),
+                       .x = op.x,
+                       .out = hidden + side * side_size + first * op.expert_width,
+                       .rows = count,
+                       .width = op.expert_width,
+                       .x_rows = &rows[first],
+                       .bias = bias(op.first_bias, sides * expert + side, outputs),
+                       .activation = fused});
+    }
+    down.push_back({.matrix = op.weights.matrix(index + sides, op.expert_width),
+                    .x = hidden + first * op.expert_width,
                     .out = results + first * op.width,
                     .rows = count,
                     .width = op.width,
-                    .bias = bias(op.first_down_bias, op.width)});
+                    .bias = bias(op.first_down_bias, expert, op.width)});
   }
   Run(gated, op.threads);
+  ParallelFor(ThreadsFor(op.threads, side_size), op.is_apart * choices.size(), [&](int64_t i) {
+    float* gates = hidden + i * op.expert_width;
+    GateRow(op.activation, gates, gates + side_size, op.expert_width, gates);
+  });
   Run(down, op.threads);
   // By columns, so that a row adds up its experts in the order of their numbers.
   int threads = ThreadsFor(op.threads, choices.size() * op.width);

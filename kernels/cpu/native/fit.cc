@@ -67,14 +67,13 @@ void AddProducts(Panels a, Panels b, int64_t terms, Panels c) {
   }
 }
 
-// Rows of `depth` values, whose groups are taken in a given order, and turned.
+// Rows of `depth` values, whose groups are turned as they are read.
 struct Turned {
   const float* values;
   int64_t depth;
-  const int64_t* order;
 
   std::array<float, kBlock> group(int64_t row, int64_t index) const {
-    auto group = Load<std::array<float, kBlock>>(values + row * depth + order[index] * kBlock);
+    auto group = Load<std::array<float, kBlock>>(values + row * depth + index * kBlock);
     Hadamard(group.data());
     return group;
   }
@@ -202,7 +201,7 @@ void FitRows(Turned w, int64_t rows, Panels factor, std::span<const float> ends,
         TryScales(weights, targets, feedback, &ends[t], best);
       for (int k = 0; k < kBlock; ++k) Store(best.errors[k], errors.at(first + k, row));
       for (int lane = 0; lane < lanes; ++lane) {
-        uint8_t* block = blocks + ((row + lane) * groups + w.order[g]) * kBlockBytes;
+        uint8_t* block = blocks + ((row + lane) * groups + g) * kBlockBytes;
         Store(uint16_t(((Words)best.scale)[lane] >> 16), block);
         for (int k = 0; k < kBlock / 2; ++k)
           block[2 + k] = best.codes[k][lane] | best.codes[k + kBlock / 2][lane] << 4;
@@ -216,11 +215,11 @@ void FitRows(Turned w, int64_t rows, Panels factor, std::span<const float> ends,
 // Fills `out`, a square of zeros, with R for these inputs and a positive `damping` of each. Below
 // the diagonal it leaves R's transpose, with each column divided by its diagonal element.
 HLOSERVE_EXPORT int64_t hloserve_factor(const float* x, int64_t rows, int64_t depth,
-                                        const int64_t* order, const float* damping, int64_t threads,
+                                        const float* damping, int64_t threads,
                                         float* out) {
   Panels r = {out, depth};
-  AddMoments({x, depth, order}, rows, threads, r);
-  AddDiagonal({damping, depth, order}, r);
+  AddMoments({x, depth}, rows, threads, r);
+  AddDiagonal({damping, depth}, r);
   float least = *std::min_element(damping, damping + depth);
   for (int64_t i = 0; i < depth; i += kBlock) {
     FactorBlock(r, i, i, least);
@@ -239,11 +238,11 @@ HLOSERVE_EXPORT int64_t hloserve_factor(const float* x, int64_t rows, int64_t de
 // Writes blocks as hlo_tools/formats.py has them. Each of `ends`, whose number is a multiple of
 // kTrials, is a level at which to try a group's largest value.
 HLOSERVE_EXPORT int64_t hloserve_fit(const float* weights, int64_t outputs, int64_t depth,
-                                     const int64_t* order, float* factor, const float* ends,
+                                     float* factor, const float* ends,
                                      int64_t num_ends, int64_t threads, uint8_t* blocks) {
   ParallelFor(threads, CeilDiv(outputs, kBlock), [&](int64_t task) {
     int64_t first = task * kBlock;
-    FitRows({weights + first * depth, depth, order}, std::min<int64_t>(kBlock, outputs - first),
+    FitRows({weights + first * depth, depth}, std::min<int64_t>(kBlock, outputs - first),
             {factor, depth}, {ends, size_t(num_ends)},
             blocks + first * depth / kBlock * kBlockBytes);
   });

@@ -168,11 +168,7 @@ void gated_activation(const Call& call) {
   auto gate = call.Rows(call.operand(0), out.width()), up = call.Rows(call.operand(1), out.width());
   auto activation = Activation(call.integer("activation"));
   ForRows(call, out.width(), [&](int64_t row) {
-    for (int64_t at = 0, left = out.width(); left > 0; at += kLanes, left -= kLanes) {
-      Floats gated =
-          Gate(activation, LoadUpTo(gate.row(row) + at, left), LoadUpTo(up.row(row) + at, left));
-      StoreUpTo(gated, out.row(row) + at, left);
-    }
+    GateRow(activation, gate.row(row), up.row(row), out.width(), out.row(row));
   });
 }
 
@@ -362,6 +358,7 @@ Experts ExpertsOf(const Call& call) {
       .num_experts = call.integer("num_experts"),
       .expert_width = call.integer("expert_width"),
       .threads = call.threads,
+      .is_apart = call.integer("apart") != 0,
   };
 }
 

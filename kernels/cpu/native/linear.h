@@ -30,6 +30,7 @@ void ReadOutput(const Matrix& matrix, int64_t output, float* out);
 
 // Expert e's gated matrix is weight `first + 2 * e`, and its down matrix is the next one. Their
 // biases are the vectors `first_bias + e` and `first_down_bias + e`, unless those are negative.
+// With `is_apart`, gates and values differ in codec, so each has a matrix and a bias of its own.
 struct Experts {
   Weights weights;
   int64_t first;
@@ -45,6 +46,7 @@ struct Experts {
   const float* shares = nullptr;
   Activation activation = Activation::kSilu;
   int64_t first_bias = -1, first_down_bias = -1;
+  bool is_apart = false;
 };
 void Run(const Experts& op);
 

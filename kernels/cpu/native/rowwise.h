@@ -32,6 +32,15 @@ HLOSERVE_INLINE Floats Gate(Activation activation, Floats gate, Floats up) {
   return gate / (1.f + Exp(-logit)) * up;
 }
 
+// `out` may be `gates`.
+inline void GateRow(Activation activation, const float* gates, const float* ups, int64_t size,
+                    float* out) {
+  for (int64_t at = 0, left = size; left > 0; at += kLanes, left -= kLanes) {
+    Floats gated = Gate(activation, LoadUpTo(gates + at, left), LoadUpTo(ups + at, left));
+    StoreUpTo(gated, out + at, left);
+  }
+}
+
 // Copies `x` if there is no weight.
 inline void RmsNorm(const float* x, const float* weight, float epsilon, int64_t size, float* out) {
   if (weight == nullptr) return void(std::memcpy(out, x, size * sizeof(float)));

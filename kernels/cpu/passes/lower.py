@@ -62,6 +62,7 @@ def _settings(op: Operation, mark: Mark, parts: list[Part]) -> dict[str, Any]:
             count, width, _ = parts[0]["shape"]
             stacks = {"experts": parts[:3], "biases": parts[3:5], "down_biases": parts[5:]}
             settings |= {name: matrix(stack) for name, stack in stacks.items() if stack}
+            settings["apart"] = parts[0].get("format") != parts[1].get("format")
             return settings | {"num_experts": count, "expert_width": width}
         case Op.GATED_DELTA:
             return settings | {"key_heads": mlir.type_of(op.operands[0]).shape[1]}

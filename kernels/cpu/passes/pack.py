@@ -215,7 +215,8 @@ def _bind(call: Call, layout: Layout) -> dict[str, Any]:
         elif name in (*_VECTORS, *_MATRICES) and value is None:
             value = -1
         elif name in (*_VECTORS, *_MATRICES):
-            value = layout.add(list(_unstacked(value)) if name in _STACKS else [value])
+            is_apart = call.settings.get("apart", False)
+            value = layout.add(list(_unstacked(value, is_apart)) if name in _STACKS else [value])
         attributes[name] = value
     if call.kernel is Op.LINEAR:
         attributes["label"] += " {}x{}".format(*recipes.shape_of(call.settings["matrix"], 1))
@@ -232,11 +233,11 @@ def _flops_per_token(call: Call) -> int:
     return 0
 
 
-def _unstacked(stack: Matrix) -> Iterator[Matrix]:
-    """Of two parts or more, the first two are a gate and its values."""
+def _unstacked(stack: Matrix, is_apart: bool) -> Iterator[Matrix]:
+    """Of two parts or more, the first two are a gate and its values, unless they are apart."""
     for index in range(stack["parts"][0]["shape"][0]):
         parts = [recipes.one_of(part, index) for part in stack["parts"]]
-        for group in filter(None, (parts[:2], parts[2:])):
+        for group in [[p] for p in parts] if is_apart else filter(None, (parts[:2], parts[2:])):
             yield stack | recipes.matrix(group, gated=len(group) == 2)
 
 

@@ -27,7 +27,7 @@ from hloserve.kernels.cpu.passes.recipes import Matrix
 from hloserve.runtime.execution import pjrt
 from hloserve.runtime.execution.calibration.progress import Progress
 from hloserve.runtime.execution.calibration.store import KIND, FittedMatrix, FittedWeights
-from hloserve.runtime.execution.calibration.subject import WRITERS, NotApplicable, Subject
+from hloserve.runtime.execution.calibration.subject import NotApplicable, Subject
 from hloserve.runtime.execution.calibration.writing import write_samples
 from hloserve.runtime.execution.compiler import digest
 from hloserve.runtime.execution.weights import file_identity
@@ -68,9 +68,13 @@ def _calibrate(program: Program, options: SessionOptions) -> FittedWeights:
     if options.calibration_file:
         raise HloserveError("a Session takes calibration as tuples of token ids; LLM reads a file")
     if options.tensor_parallel_size > 1:
-        raise NotApplicable("tensor_parallel_size splits the weights (an export can calibrate them)")
+        raise NotApplicable(
+            "tensor_parallel_size splits the weights (an export can calibrate them)"
+        )
     if not isinstance(options.calibration, tuple) and not scan(program.signature).kv_caches:
-        raise NotApplicable("an encoder cannot write its own text (--calibration=FILE gives it one)")
+        raise NotApplicable(
+            "an encoder cannot write its own text (--calibration=FILE gives it one)"
+        )
     fitted = FittedWeights(key := _key(program, options))
     if not fitted.is_whole:
         subject = Subject(program, options)
@@ -98,7 +102,9 @@ class _Run:
         self._num_weights = sum(math.prod(recipes.shape_of(m, 1)) for m in subject.matrices)
         self._tokens = sum(map(len, self._given)) or NUM_SAMPLES * subject.sample_tokens
         writing = 0 if given else self._tokens * subject.flops_per_token
-        self._fitting_done = sum(self._fitting_flops(m) for m in subject.matrices if self._is_fitted(m))
+        self._fitting_done = sum(
+            self._fitting_flops(m) for m in subject.matrices if self._is_fitted(m)
+        )
         total = sum(self._fitting_flops(m) + self._step_flops(m) for m in subject.matrices)
         self._progress = Progress(writing + total)
 
@@ -110,20 +116,15 @@ class _Run:
                 self._fitted.add_piece(matrices, size_bytes, self._label)
 
     def _own_samples(self) -> list[list[int]]:
-        subject, samples = self._subject, []
+        subject, progress = self._subject, self._progress
 
-        def write(first: int) -> list[np.ndarray]:
+        def write() -> list[np.ndarray]:
             self._load()
-            advance = self._progress.advance
-            return [write_samples(subject, first, lambda n: advance(n * subject.flops_per_token))]
+            return [write_samples(subject, lambda n: progress.advance(n * subject.flops_per_token))]
 
-        for first in range(0, NUM_SAMPLES, WRITERS):
-            key = digest(self._key, first)
-            (data,) = cached_files(KIND, key, self._label, functools.partial(write, first))
-            samples += data.view(np.int32).reshape(-1, subject.sample_tokens).tolist()
-            written = len(samples) * subject.sample_tokens * subject.flops_per_token
-            self._progress.skip(written - self._progress.done)
-        return samples
+        (data,) = cached_files(KIND, digest(self._key, "samples"), self._label, write)
+        progress.skip(self._tokens * subject.flops_per_token - progress.done)
+        return data.view(np.int32).reshape(NUM_SAMPLES, -1).tolist()
 
     def _load(self) -> None:
         if not self._subject.is_loaded:
@@ -147,7 +148,9 @@ class _Run:
                 is_new = len(saved) < len(entry["parts"])
                 parts = self._fit_parts(entry, matmul, fetch) if is_new else saved
                 subject.layout.write_fitted(entry, parts, packed[matmul.offset :])
-                self._progress.advance(self._step_flops(entry) + is_new * self._fitting_flops(entry))
+                self._progress.advance(
+                    self._step_flops(entry) + is_new * self._fitting_flops(entry)
+                )
                 if is_new:
                     yield entry, parts
 

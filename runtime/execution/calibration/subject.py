@@ -24,8 +24,6 @@ from hloserve.runtime.execution.compiler import Compiler
 from hloserve.runtime.execution.executor import Executor
 from hloserve.runtime.execution.weights import load_weights
 
-WRITERS = 24  # samples that are written side by side
-
 
 class NotApplicable(Exception):
     """Says why a program cannot be calibrated."""
@@ -55,7 +53,7 @@ class Subject:
         config = SessionConfig.from_program(program, options)
         self._pages = config.max_blocks_per_seq
         sizes = {
-            kind: WRITERS if kind is CacheKind.STATE else NUM_SAMPLES * self._pages
+            kind: NUM_SAMPLES * (1 if kind is CacheKind.STATE else self._pages)
             for kind in config.pool_sizes
         }
         self.config = replace(config, pool_sizes=sizes)

@@ -10,23 +10,27 @@ from hloserve.hlo_tools.contract import GENERATION_FILE
 from hloserve.hlo_tools.options import NUM_SAMPLES
 from hloserve.kernels.cpu.library import best_library
 from hloserve.kernels.cpu.sampling import SamplingKernels
-from hloserve.runtime.execution.calibration.subject import WRITERS, Subject
+from hloserve.runtime.execution.calibration.subject import Subject
 
 TEMPERATURE, TOP_P = 1.0, 0.98
-BOS_EVERY = 1
 
 
-def write_samples(subject: Subject, first: int, count_tokens: Callable[[int], None]) -> np.ndarray:
-    """One batch of them, from number `first` on. Each is drawn with its number as the seed.
+def write_samples(subject: Subject, count_tokens: Callable[[int], None]) -> np.ndarray:
+    """A row for each, drawn with its number as the seed.
 
-    A sample opens with the model's first token, if it has one, and then with one drawn evenly from
-    the vocabulary, which sets its subject.
+    A token that is drawn evenly from the vocabulary sets a sample's topic. Some models need their
+    BOS before it, and others only have one, so every other sample starts with that.
     """
     kernels, vocab_size = SamplingKernels(best_library()), subject.config.vocab_size
     bos = read_settings(subject.program.path.parent / GENERATION_FILE).get("bos_token_id")
-    numbers, flat = range(first, min(first + WRITERS, NUM_SAMPLES)), np.zeros(vocab_size)
-    opening = [bos] if type(bos) is int and 0 <= bos < vocab_size else []
-    samples = [[*(opening if BOS_EVERY else []), kernels.draw(flat, n, 0, 1.0, 0, 1.0, 0.0)] for n in numbers]
+    opening, flat = (
+        [bos] if type(bos) is int and 0 <= bos < vocab_size else [],
+        np.zeros(vocab_size),
+    )
+    samples = [
+        [*opening[: seed % 2], kernels.draw(flat, seed, 0, 1.0, 0, 1.0, 0.0)]
+        for seed in range(NUM_SAMPLES)
+    ]
     for position in range(subject.sample_tokens - 1):
         rows = [
             replace(
@@ -36,9 +40,9 @@ def write_samples(subject: Subject, first: int, count_tokens: Callable[[int], No
             )
             for place, sample in enumerate(samples)
         ]
-        for number, sample, logits in zip(numbers, samples, subject.run(rows), strict=False):
+        for seed, (sample, logits) in enumerate(zip(samples, subject.run(rows), strict=False)):
             if len(sample) == position + 1:
-                drawn = kernels.draw(logits, number, len(sample), TEMPERATURE, 0, TOP_P, 0.0)
+                drawn = kernels.draw(logits, seed, len(sample), TEMPERATURE, 0, TOP_P, 0.0)
                 sample.append(max(drawn, 0))  # after a NaN, whose rows the fitting leaves out
         count_tokens(len(rows))
-    return np.array(samples, np.int32)[:, : subject.sample_tokens]
+    return np.array([sample[: subject.sample_tokens] for sample in samples], np.int32)

@@ -85,3 +85,22 @@ def test_weights_quantised_for_a_bundle_give_the_bits_of_those_quantised_at_load
     stored = Kernel(linear(name), [x, quantize(weight, name)], build)(x)
     at_load = Kernel(Mark(Op.LINEAR), [x, weight], build, quantization=name)(x)
     np.testing.assert_array_equal(stored, at_load)
+
+
+def test_experts_whose_gates_and_values_differ_in_type_keep_their_size():
+    random, formats = np.random.default_rng(3), {"gate": "Q4_0", "up": "Q8_0", "down": "Q5_0"}
+    shapes = [(3, 192, 256), (3, 192, 256), (3, 256, 192)]
+    stacks = [
+        random_rows(name, (count * outputs, inputs), random).reshape(count, outputs, -1)
+        for name, (count, outputs, inputs) in zip(formats.values(), shapes, strict=True)
+    ]
+    x, shares, *biases = (
+        random.normal(size=shape).astype(np.float32)
+        for shape in [(9, 256), (9, 2), *(shape[:2] for shape in shapes)]
+    )
+    ids = np.int32([random.permutation(3)[:2] for _ in x])
+    mark = Mark(Op.ROUTED_EXPERTS, attributes={"activation": "silu"}, formats=formats)
+    operands = x, ids, shares, *stacks, *biases
+    kernel = Kernel(mark, operands, supported_builds()[-1])
+    assert relative_error(kernel(*operands), jax.jit(mark.run)(*operands)) < 0.02
+    assert kernel.packed_bytes < 1.05 * sum(each.nbytes for each in (*stacks, *biases))

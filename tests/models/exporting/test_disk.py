@@ -49,6 +49,6 @@ def test_a_cached_bundle_reads_its_weights_from_the_checkpoint(tmp_path, monkeyp
 def test_a_quantised_export_is_small_and_has_the_bits_of_quantising_at_load(tmp_path):
     checkpoint, small = write_checkpoint(tmp_path / "in", "qwen3_moe", **SIZES), tmp_path / "out"
     export_checkpoint(str(checkpoint), small, quantizer=Quantizer("int4", quantize))
-    expected, session = last_logits(checkpoint, quantization="int4")
+    expected, session = last_logits(checkpoint, quantization="int4", calibration="none")
     np.testing.assert_array_equal(last_logits(small)[0], expected)
     assert weights_bytes(small) < 1.05 * session.weight_bytes

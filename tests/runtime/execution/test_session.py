@@ -179,6 +179,7 @@ def test_int4_spares_routers_and_tables_and_keeps_same_bits(tmp_path, capsys):
     inspect_command.run(bundle, replace(OPTIONS, quantization="int4"), as_json=True, dump=None)
     changes = json.loads(capsys.readouterr().out)["passes"][-3]["changes"]
     assert changes == {"weights stored as int8": 2, "weights stored as int4": 2 * 3}
-    whole = logprobs(bundle, quantization="int4")
-    chunked = logprobs(bundle, quantization="int4", max_num_batched_tokens=3, threads=1)
+    rounded = {"quantization": "int4", "calibration": "none"}
+    whole = logprobs(bundle, **rounded)
+    chunked = logprobs(bundle, **rounded, max_num_batched_tokens=3, threads=1)
     np.testing.assert_array_equal(whole, chunked)

@@ -62,7 +62,7 @@ def test_a_copy_that_cannot_be_stored_costs_only_a_warning(session, tmp_path, mo
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantization": "int4"}, "already have 4 bits"),
+        ({"quantization": "int4", "calibration": "none"}, "already have 4 bits"),
         ({"disable_passes": ("compile_rows",)}, "same_bits"),
     ],
 )
