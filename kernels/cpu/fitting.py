@@ -16,6 +16,7 @@ INT4 = format_named("int4")
 # Few tokens show false correlations, and other texts have other ones. So each input is damped by
 # its own energy, the more so the fewer tokens there are for an input, and by that of the average.
 OWN_DAMPING, DAMPING_FOR_FEW, MEAN_DAMPING = 0.1, 1.5, 0.1
+FEW_ROWS = 16  # with so few, as a rare expert may get, even the energies are mostly chance
 # The levels at which a group's largest value is tried. Twice as many gain under 2%.
 ENDS = np.concatenate([np.linspace(-27, -39, 20), np.linspace(24, 32, 12)]).astype(np.float32)
 SEARCH_FLOPS = 4000  # that take as long as trying them all for one weight
@@ -36,8 +37,9 @@ class Fitter:
         x /= np.where(usable, lengths, 1)[:, None]
         x[~usable] = 0
         energies = np.einsum("ij,ij->j", x, x)
-        damping = energies * (OWN_DAMPING + DAMPING_FOR_FEW * depth / rows)
-        damping += MEAN_DAMPING * (energies.mean() or 1)
+        own = OWN_DAMPING + DAMPING_FOR_FEW * depth / rows
+        mean = max(MEAN_DAMPING, own * FEW_ROWS / rows)
+        damping = own * energies + mean * (energies.mean() or 1)
         self._factor = np.zeros((depth, depth), np.float32)
         library.call("factor", x, rows, depth, damping, threads, self._factor)
 
