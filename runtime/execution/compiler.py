@@ -45,7 +45,8 @@ class Compiled:
 class Fitted(Protocol):
     """Calibrated weights, and a hash of their values."""
 
-    digest: str
+    @property
+    def digest(self) -> str: ...
 
     def rows(self, part: Part) -> np.ndarray | None: ...
 

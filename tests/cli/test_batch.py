@@ -119,6 +119,14 @@ def test_other_flags_are_another_job(job, flag):
     job.assert_refused("another model or other flags", flag)
 
 
+def test_int4_on_another_text_is_another_job(job, tmp_path):
+    (text := tmp_path / "text").write_text("One text.")
+    job("--quantization=int4", f"--calibration={text}")
+    text.write_text("Another text.")
+    for calibration in (text, "self", "none"):
+        job.assert_refused("other flags", "--quantization=int4", f"--calibration={calibration}")
+
+
 @pytest.mark.parametrize("has_checksums", [True, False])
 def test_model_is_known_by_its_contents(job, tmp_path, has_checksums):
     first = job.model = shutil.copytree(job.model, tmp_path / "first")

@@ -215,8 +215,7 @@ void FitRows(Turned w, int64_t rows, Panels factor, std::span<const float> ends,
 // Fills `out`, a square of zeros, with R for these inputs and a positive `damping` of each. Below
 // the diagonal it leaves R's transpose, with each column divided by its diagonal element.
 HLOSERVE_EXPORT int64_t hloserve_factor(const float* x, int64_t rows, int64_t depth,
-                                        const float* damping, int64_t threads,
-                                        float* out) {
+                                        const float* damping, int64_t threads, float* out) {
   Panels r = {out, depth};
   AddMoments({x, depth}, rows, threads, r);
   AddDiagonal({damping, depth}, r);
@@ -238,8 +237,8 @@ HLOSERVE_EXPORT int64_t hloserve_factor(const float* x, int64_t rows, int64_t de
 // Writes blocks as hlo_tools/formats.py has them. Each of `ends`, whose number is a multiple of
 // kTrials, is a level at which to try a group's largest value.
 HLOSERVE_EXPORT int64_t hloserve_fit(const float* weights, int64_t outputs, int64_t depth,
-                                     float* factor, const float* ends,
-                                     int64_t num_ends, int64_t threads, uint8_t* blocks) {
+                                     float* factor, const float* ends, int64_t num_ends,
+                                     int64_t threads, uint8_t* blocks) {
   ParallelFor(threads, CeilDiv(outputs, kBlock), [&](int64_t task) {
     int64_t first = task * kBlock;
     FitRows({weights + first * depth, depth}, std::min<int64_t>(kBlock, outputs - first),

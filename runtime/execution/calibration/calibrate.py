@@ -16,6 +16,7 @@ import numpy as np
 from hloserve.common.cache import model_of
 from hloserve.common.checked_files import cached_files
 from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.manifest import Manifest
 from hloserve.hlo_tools.options import NUM_SAMPLES, SessionOptions
 from hloserve.hlo_tools.passes.pipeline import Fetch
 from hloserve.hlo_tools.program import Program
@@ -84,8 +85,10 @@ def _calibrate(program: Program, options: SessionOptions) -> FittedWeights:
 
 
 def _key(program: Program, options: SessionOptions) -> str:
+    """It reads no weight, since a draft asks for it at every start."""
     assert program.weights is not None
-    weights = program.weights.known_digest or file_identity(program.weights.path)
+    checksums = sorted(Manifest.read(program.path.parent).tensors.items())
+    weights = program.weights.known_digest or checksums or file_identity(program.weights.path)
     return digest(METHOD_VERSION, program.digest, weights, options.calibration or "self")
 
 
@@ -109,7 +112,10 @@ class _Run:
         self._progress = Progress(writing + total)
 
     def finish(self) -> None:
-        logger.info("Calibrating int4; if stopped it resumes, and later starts reuse the result")
+        logger.warning(
+            "Calibrating int4, which can take minutes; later starts reuse the result, or resume. "
+            "--calibration=none skips it"
+        )
         size_bytes = max(self._num_weights // 2 // PIECES, MIN_PIECE_BYTES)
         with self._progress, closing(self._fit(self._given or self._own_samples())) as matrices:
             while not self._fitted.is_whole:

@@ -36,7 +36,7 @@ class Progress:
 
     def advance(self, work: float) -> None:
         self.done, now_s = self.done + work, time.monotonic()
-        rate = (now_s - self._started_s) / (self.done - self._untimed)
+        rate = (now_s - self._started_s) / max(self.done - self._untimed, 1)
         minutes = max(1, math.ceil((self._total - self.done) * rate / 60))
         line = (
             f"Calibrating int4: {min(self.done / self._total, 1):.0%}, about {minutes} min left. "

@@ -1,7 +1,7 @@
 """Calibrated weights in the cache.
 
 They come in pieces, so that a run that was stopped loses only its last. Each piece is found by a
-hash of all those before it, and so the hash after the last stands for every value.
+hash of all those before it, so the pieces of unlike runs never mix.
 """
 
 import json
@@ -26,10 +26,15 @@ FittedMatrix = tuple[Matrix, list[np.ndarray]]  # with the rows of each part
 class FittedWeights:
     def __init__(self, key: str) -> None:
         """Starts with the pieces that the cache has."""
-        self.digest, self.is_whole = key, False
+        self._next_key, self.is_whole = key, False
         self._places: dict[str, tuple[np.ndarray, str, Path]] = {}
-        while not self.is_whole and (folder := ArtifactCache().find(KIND, self.digest)):
+        while not self.is_whole and (folder := ArtifactCache().find(KIND, self._next_key)):
             self._read(folder)
+
+    @property
+    def digest(self) -> str:
+        """Of the values alone, so that it is the same on every host that has them."""
+        return digest(sorted((name, checksum) for name, (_, checksum, _) in self._places.items()))
 
     def __contains__(self, part: Part) -> bool:
         return _name(part) in self._places
@@ -67,7 +72,7 @@ class FittedWeights:
             text = json.dumps(index, sort_keys=True)
             (folder / _INDEX).write_text(f"{digest(text)} {text}")
 
-        self._read(ArtifactCache().entry(KIND, self.digest, label, write))
+        self._read(ArtifactCache().entry(KIND, self._next_key, label, write))
 
     def _read(self, folder: Path) -> None:
         """The rows stay mapped, and so outlive their entry."""
@@ -82,7 +87,7 @@ class FittedWeights:
                 self._places[name] = rows, rows_checksum, folder
         except (OSError, ValueError) as error:
             raise _damaged(folder) from error
-        self.digest, self.is_whole = digest(self.digest, checksum), index["is_last"]
+        self._next_key, self.is_whole = digest(self._next_key, checksum), index["is_last"]
 
 
 def _name(part: Part) -> str:

@@ -65,6 +65,8 @@ class Subject:
         assert isinstance(layout, Layout)
         self.layout, self.flops_per_token = layout, verdict.flops_per_token
         self.matrices = [entry for entry in layout.entries if entry.get("codec") == Codec.INT4]
+        if not self.matrices:
+            raise NotApplicable("no matrix of the program is held in 4 bits")
         self._pools: list[jax.Array] = []
         self._executors: list[Executor] = []
 
@@ -72,7 +74,7 @@ class Subject:
         shapes = [recipes.shape_of(matrix, 1) for matrix in self.matrices]
         tokens = self.config.max_num_batched_tokens
         # The step's own activations, a copy of one matrix's inputs, its statistics, and itself.
-        floats = max((tokens * 2 * sum(s) + s[1] ** 2 + math.prod(s) for s in shapes), default=0)
+        floats = max(tokens * 2 * sum(s) + s[1] ** 2 + math.prod(s) for s in shapes)
         needed = self.layout.capacity + self.config.pool_bytes + 4 * floats
         if needed > (free := machine.available_memory_bytes()):
             raise NotApplicable(

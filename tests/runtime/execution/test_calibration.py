@@ -79,7 +79,8 @@ def test_a_stopped_run_resumes_on_other_threads_to_the_same_weights(bundle, monk
     assert calibrate.cached_weights(load_program(bundle), INT4) is None
     monkeypatch.setattr(calibrate, "write_samples", None)
     assert weights_hash(bundle, threads=3) == expected
-    assert weights_hash(bundle) == expected and len(parts) == 2 * 7 + 1
+    moved = shutil.copytree(bundle, bundle.with_name("moved"))
+    assert weights_hash(moved) == expected and len(parts) == 2 * 7 + 1
 
 
 def test_a_draft_takes_calibrated_weights_only_if_they_are_there_and_saved_kv_is_apart(bundle):
