@@ -12,7 +12,8 @@ from hloserve.hlo_tools.contract import CacheKind
 from hloserve.hlo_tools.options import NUM_SAMPLES, SAMPLE_TOKENS, SessionOptions
 from hloserve.hlo_tools.program import Program
 from hloserve.hlo_tools.scan import scan
-from hloserve.hlo_tools.session_config import SessionConfig, describe_bytes
+from hloserve.hlo_tools.session_config import SessionConfig
+from hloserve.hlo_tools.weight_sizes import describe_bytes
 from hloserve.kernels.cpu.library import Codec
 from hloserve.kernels.cpu.memory import allocation_program
 from hloserve.kernels.cpu.passes import recipes

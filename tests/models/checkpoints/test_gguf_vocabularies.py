@@ -11,6 +11,7 @@ from hloserve.serving.text.tokenizer import Tokenizer
 
 NAMES = ["gemma-4", "gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2", "qwen35"]
 NAMES += ["refact", "starcoder"]  # which split words as Granite does
+END = "\n__ggml_vocab_test__\n"
 
 
 @pytest.mark.slow
@@ -21,7 +22,7 @@ def test_token_ids_are_those_of_the_reference(tmp_path, name):
     keys = read_gguf(file).keys
     for part, text in text_files(keys, len(keys["tokenizer.ggml.tokens"]), name == "phi-3").items():
         (tmp_path / part).write_text(text, "utf-8")
-    texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{file}.inp").read_bytes().decode().removesuffix(END).split(END)
     expected = [
         list(map(int, line.split())) for line in Path(f"{file}.out").read_text().splitlines()
     ]
