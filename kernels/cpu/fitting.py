@@ -1,6 +1,7 @@
 """The calls of native/fit.cc and native/watch.cc, which fit int4 weights to their inputs."""
 
 import ctypes
+import itertools
 import queue
 import threading
 from collections.abc import Callable, Generator
@@ -19,6 +20,9 @@ OWN_DAMPING, DAMPING_FOR_FEW, MEAN_DAMPING = 0.1, 1.5, 0.1
 FEW_ROWS = 16  # with so few, as a rare expert may get, even the energies are mostly chance
 # The levels at which a group's largest value is tried. Twice as many gain under 2%.
 ENDS = np.concatenate([np.linspace(-27, -39, 20), np.linspace(24, 32, 12)]).astype(np.float32)
+# An error is passed on within a span of at most this many inputs, so that time and memory grow as
+# the weights do. Cutting a matrix in four costs it about 5% more error.
+MAX_SPAN = 2048
 SEARCH_FLOPS = 4000  # that take as long as trying them all for one weight
 
 _WATCHER = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
@@ -30,27 +34,49 @@ class Fitter:
 
     def __init__(self, library: Library, x: np.ndarray, threads: int) -> None:
         """`x` has a row of f32 for each token, in whole groups. It is overwritten."""
-        self._library, self._threads, (rows, depth) = library, threads, x.shape
+        self._library, self._threads = library, threads
         # Each token counts the same, though the first of a text is often a hundred times as large.
         lengths = np.sqrt(np.einsum("ij,ij->i", x, x))
         usable = np.isfinite(lengths) & (lengths > 0)
         x /= np.where(usable, lengths, 1)[:, None]
         x[~usable] = 0
-        energies = np.einsum("ij,ij->j", x, x)
-        own = OWN_DAMPING + DAMPING_FOR_FEW * depth / rows
-        mean = max(MEAN_DAMPING, own * FEW_ROWS / rows)
-        damping = own * energies + mean * (energies.mean() or 1)
-        self._factor = np.zeros((depth, depth), np.float32)
-        library.call("factor", x, rows, depth, damping, threads, self._factor)
+        self._factors = [
+            (span, self._factor(np.ascontiguousarray(x[:, span]))) for span in spans(x.shape[1])
+        ]
 
     def fit(self, weights: np.ndarray) -> np.ndarray:
         """The matrix's rows in the format `int4`, with the padding that the inputs have."""
-        values = np.zeros((len(weights), len(self._factor)), np.float32)
+        return np.hstack([self._fit(weights[:, span], factor) for span, factor in self._factors])
+
+    def _factor(self, x: np.ndarray) -> np.ndarray:
+        (rows, depth), energies = x.shape, np.einsum("ij,ij->j", x, x)
+        own = OWN_DAMPING + DAMPING_FOR_FEW * depth / rows
+        mean = max(MEAN_DAMPING, own * FEW_ROWS / rows)
+        damping = own * energies + mean * (energies.mean() or 1)
+        factor = np.zeros((depth, depth), np.float32)
+        self._library.call("factor", x, rows, depth, damping, self._threads, factor)
+        return factor
+
+    def _fit(self, weights: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        values = np.zeros((len(weights), len(factor)), np.float32)
         values[:, : weights.shape[1]] = weights
         rows = np.empty(INT4.stored_shape(values.shape), np.uint8)
-        feedback = self._factor, ENDS, len(ENDS)
-        self._library.call("fit", values, *values.shape, *feedback, self._threads, rows)
+        search = ENDS, len(ENDS), self._threads
+        self._library.call("fit", values, *values.shape, factor, *search, rows)
         return rows
+
+
+def spans(inputs: int) -> list[slice]:
+    """Whole groups, shared out evenly."""
+    groups, count = -(-inputs // INT4.block), -(-inputs // MAX_SPAN)
+    ends = (groups * index // count * INT4.block for index in range(count + 1))
+    return [slice(*pair) for pair in itertools.pairwise(ends)]
+
+
+def flops(rows: float, outputs: int, inputs: int) -> float:
+    """About what fitting a matrix takes."""
+    span = spans(inputs)[0].stop
+    return ((rows + span / 3 + outputs) * span + SEARCH_FLOPS * outputs) * inputs
 
 
 @dataclass(frozen=True)

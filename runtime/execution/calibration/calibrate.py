@@ -175,5 +175,4 @@ class _Run:
 
     def _fitting_flops(self, matrix: Matrix) -> float:
         outputs, inputs = recipes.shape_of(matrix, 1)
-        rows = self._step_flops(matrix) / (outputs * inputs)
-        return (rows + inputs / 3 + outputs) * inputs**2 + fitting.SEARCH_FLOPS * outputs * inputs
+        return fitting.flops(self._step_flops(matrix) / (outputs * inputs), outputs, inputs)

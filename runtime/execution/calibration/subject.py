@@ -14,6 +14,7 @@ from hloserve.hlo_tools.program import Program
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.hlo_tools.weight_sizes import describe_bytes
+from hloserve.kernels.cpu.fitting import MAX_SPAN
 from hloserve.kernels.cpu.library import Codec
 from hloserve.kernels.cpu.memory import allocation_program
 from hloserve.kernels.cpu.passes import recipes
@@ -75,7 +76,7 @@ class Subject:
         shapes = [recipes.shape_of(matrix, 1) for matrix in self.matrices]
         tokens = self.config.max_num_batched_tokens
         # The step's own activations, a copy of one matrix's inputs, its statistics, and itself.
-        floats = max(tokens * 2 * sum(s) + s[1] ** 2 + math.prod(s) for s in shapes)
+        floats = max(tokens * 2 * sum(s) + s[1] * MAX_SPAN + math.prod(s) for s in shapes)
         needed = self.layout.capacity + self.config.pool_bytes + 4 * floats
         if needed > (free := machine.available_memory_bytes()):
             raise NotApplicable(

@@ -23,7 +23,9 @@ def error_over_rounding(rows, x):
     return np.square(x @ fitted.T).sum() / np.square(x @ rounded.T).sum()
 
 
-def test_fitting_beats_rounding_on_new_inputs_with_the_same_bits_on_any_threads(build):
+@pytest.mark.parametrize("span", [2048, 128])
+def test_fitting_beats_rounding_on_new_inputs_whatever_the_threads(build, span, monkeypatch):
+    monkeypatch.setattr(fitting, "MAX_SPAN", span)
     one, three = (Fitter(load_library(build), inputs(700, 2), n).fit(WEIGHTS) for n in (1, 3))
     np.testing.assert_array_equal(one, three)
     assert error_over_rounding(one, inputs(300, 3)) < 0.3
