@@ -122,6 +122,15 @@ ENGINE = Group(
         _integer("num_speculative_tokens", "The longest draft."),
     ),
 )
+IMAGES = Group(
+    "Images",
+    (
+        _integer("max_image_tokens", "Shrink each image to at most this many tokens."),
+        _list(
+            "allowed_media_domains", "HOST", "Fetch images' URLs from these hosts, and no others."
+        ),
+    ),
+)
 ADAPTERS = Group(
     "Adapters",
     (
@@ -180,6 +189,7 @@ GENERATE = (
     MODEL,
     REVISION,
     _text("prompt", "TEXT", "The prompt. Default: what is piped in."),
+    Flag("image", flags.DEFINE_multi_string, "FILE", "An image before it. It may be repeated."),
     _text("input", "FILE", "JSON Lines with one request a line, in place of --prompt."),
     _text("output", "FILE", "Where the results of --input go. Default: standard output."),
     _switch("overwrite", "Empty --output first. Without it, the same job is resumed."),

@@ -47,6 +47,7 @@ class Generation:
         loras = lora if isinstance(lora, list | tuple) else [lora] * len(batch)
         if len(loras) != len(batch):
             raise HloserveError(f"lora must be one name, or a list of {len(batch)}")
+        preparation.reads_paths = True
         build, jobs = functools.partial(self._jobs.build, preparation=preparation), []
         for index, prompt in enumerate(batch):
             try:

@@ -3,11 +3,11 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from hloserve.common.cache import Holder
 from hloserve.common.errors import HloserveError
+from hloserve.common.paths import user_path
 from hloserve.models.resolve import resolve_bundle
 from hloserve.serving.generation import Generation, Lora, Params, Priority, Prompts, as_batch
 from hloserve.serving.prompt.messages import Message
@@ -18,7 +18,6 @@ from hloserve.serving.reply.results import Choice, Result
 from hloserve.serving.reply.stream import Observer, Stream
 from hloserve.serving.retrieval import Embedding, Retrieval, Score, Texts, cannot
 from hloserve.serving.startup import Started, split_options, start
-from hloserve.serving.text.samples import with_samples
 from hloserve.serving.tokenizer_view import TokenizerView
 
 if TYPE_CHECKING:
@@ -30,8 +29,8 @@ if TYPE_CHECKING:
 class LLM:
     """A model on its own engine. Calls from any number of threads or tasks are batched together.
 
-    `model` is a Hugging Face id, a checkpoint folder or a bundle. `options` are the fields of
-    `SessionOptions` and `EngineOptions`, which are also the command line's flags.
+    `model` is a Hugging Face id, a checkpoint folder, a GGUF file or a bundle. `options` are the
+    fields of `SessionOptions`, `EngineOptions` and `ImageOptions`, which are also flags.
     """
 
     def __init__(
@@ -47,13 +46,13 @@ class LLM:
             from hloserve.models.checkpoints.adapter_folders import read_adapters
 
             options["lora_modules"] = read_adapters(lora_modules)
-        session_options, engine_options = split_options(options)
-        engine_options.check_role(session_options.role)
-        template = Path(chat_template).expanduser() if chat_template else None
+        chosen = split_options(options)
+        chosen.engine.check_role(chosen.session.role)
+        template = user_path(chat_template) if chat_template else None
 
         def load() -> Started:
-            bundle = resolve_bundle(os.fspath(model), session_options.block_size, revision)
-            return start(bundle, template, with_samples(session_options, bundle), engine_options)
+            bundle = resolve_bundle(os.fspath(model), chosen.session.block_size, revision)
+            return start(bundle, template, chosen)
 
         with Holder() as holder:  # of the cache's entries; it starts again if one is damaged
             started = holder.load(load)

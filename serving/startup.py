@@ -10,19 +10,22 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hloserve.common.errors import HloserveError
+from hloserve.common.paths import user_path
 from hloserve.hlo_tools.contract import DRAFT_FILE, ENCODING_FILE
 from hloserve.hlo_tools.encoding import Encoding
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime.engine.options import EngineOptions
 from hloserve.serving.generation import Generation
+from hloserve.serving.images.options import ImageOptions
 from hloserve.serving.job_builder import JobBuilder
 from hloserve.serving.prompt.encoder_input import EncoderInput
 from hloserve.serving.prompt.text_model import TextModel
 from hloserve.serving.retrieval import Retrieval
+from hloserve.serving.text.samples import with_samples
 from hloserve.serving.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -39,32 +42,45 @@ class Started:
     resources: ExitStack
 
 
-def split_options(options: Mapping[str, Any]) -> tuple[SessionOptions, EngineOptions]:
-    session, engine = ({f.name for f in fields(kind)} for kind in (SessionOptions, EngineOptions))
-    for name in options.keys() - session - engine:
-        close = difflib.get_close_matches(name, session | engine, n=1)
+class Options(NamedTuple):
+    session: SessionOptions
+    engine: EngineOptions
+    images: ImageOptions
+
+
+def split_options(options: Mapping[str, Any]) -> Options:
+    kinds: tuple[Any, ...] = SessionOptions, EngineOptions, ImageOptions
+    known = {each.name: kind for kind in kinds for each in fields(kind)}
+    for name in options.keys() - known:
+        close = difflib.get_close_matches(name, known, n=1)
         raise HloserveError(f"LLM has no option {name}" + "".join(f"; use {c}" for c in close))
-    chosen = {name: options[name] for name in engine & options.keys()}
-    if chosen.get("kv_cache_dir"):
-        chosen["kv_cache_dir"] = Path(chosen["kv_cache_dir"]).expanduser()
-    session_options = SessionOptions(**{name: options[name] for name in session & options.keys()})
-    return session_options, EngineOptions(**chosen)
+    if folder := options.get("kv_cache_dir"):
+        options = {**options, "kv_cache_dir": user_path(folder)}
+    return Options(
+        *(kind(**{n: v for n, v in options.items() if known[n] is kind}) for kind in kinds)
+    )
 
 
-def start(
-    bundle: Path, template: Path | None, options: SessionOptions, engine_options: EngineOptions
-) -> Started:
+def start(bundle: Path, template: Path | None, options: Options) -> Started:
+    options = options._replace(session=with_samples(options.session, bundle))
     if (bundle / ENCODING_FILE).exists():
-        engine_options.check_for_encoder()
-        return _start_encoder(bundle, template, options)
-    return _start_decoder(bundle, template, options, engine_options)
+        options.engine.check_for_encoder()
+        options.images.check(None)
+        return _start_encoder(bundle, template, options.session)
+    return _start_decoder(bundle, template, *options)
 
 
 def _start_decoder(
-    bundle: Path, template: Path | None, options: SessionOptions, engine_options: EngineOptions
+    bundle: Path,
+    template: Path | None,
+    options: SessionOptions,
+    engine_options: EngineOptions,
+    image_options: ImageOptions,
 ) -> Started:
     if draft := engine_options.draft_model:
         draft = resolve_bundle(os.fspath(draft))
+        if (draft / ENCODING_FILE).exists():
+            raise HloserveError("draft_model embeds or scores texts; give a model that generates")
         engine_options = replace(engine_options, draft_model=draft)
     with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
         loading = pool.submit(TextModel.load, bundle, template)
@@ -77,6 +93,7 @@ def _start_decoder(
             reserved += draft_bytes(bundle, is_head=True)
         session = stack.enter_context(Session(bundle, options, reserved))
         text, config = loading.result(), session.config
+        image_options.check(session.image_layout)
         if draft and Tokenizer(draft).vocabulary() != text.tokenizer.vocabulary():
             raise HloserveError("draft_model has another tokenizer; use one of the same family")
         engine = stack.enter_context(Engine(session, engine_options))
@@ -86,6 +103,8 @@ def _start_decoder(
             config.max_model_len,
             config.max_tokens,
             pool_tokens=config.pool_tokens,
+            image_layout=session.image_layout,
+            image_options=image_options,
         )
         work = Generation(session, engine, jobs)
         return Started(bundle, session.options, engine, jobs, work, stack.pop_all())

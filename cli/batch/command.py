@@ -4,7 +4,6 @@ import functools
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 
 from absl import flags
 
@@ -12,10 +11,11 @@ from hloserve.cli.batch.identity import job_hash
 from hloserve.cli.batch.job import BatchJob
 from hloserve.cli.batch.lines import Line, open_input, read_lines
 from hloserve.cli.batch.output import Output
-from hloserve.cli.flags import SAMPLING
+from hloserve.cli.flags import IMAGES, SAMPLING
 from hloserve.cli.loading import framing, load_llm
 from hloserve.common.cache import Holder
 from hloserve.common.errors import HloserveError
+from hloserve.common.paths import user_path
 from hloserve.models.resolve import resolve_bundle
 from hloserve.serving.llm import LLM
 
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 def run_batch(values: flags.FlagValues) -> int:
     """Another job's output is refused before the model is loaded."""
-    path = Path(values.output).expanduser() if values.output else None
+    path = user_path(values.output) if values.output else None
     with ExitStack() as stack:
         file = stack.enter_context(open_input(values.input))
         if path and path.is_file() and path.samefile(file.name):
@@ -42,7 +42,9 @@ def run_batch(values: flags.FlagValues) -> int:
         def start() -> tuple[Output, Iterator[Line], LLM]:
             bundle = resolve_bundle(values.model, values.block_size, values.revision)
             output, lines = resume(job_hash(bundle, values))
-            loading = load_llm(values, bundle, chat_template=values.chat_template)
+            loading = load_llm(
+                values, bundle, chat_template=values.chat_template, **IMAGES.given(values)
+            )
             return output, lines, stack.enter_context(loading)
 
         output, lines, llm = stack.enter_context(Holder()).load(start)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hloserve.common.errors import HloserveError
+from hloserve.common.paths import user_path
 from hloserve.common.text_files import read_text
 from hloserve.hlo_tools.options import NUM_SAMPLES, SAMPLE_TOKENS, SessionOptions
 from hloserve.serving.text.tokenizer import Tokenizer
@@ -16,7 +17,7 @@ def with_samples(options: SessionOptions, bundle: Path) -> SessionOptions:
     """Puts token ids in the place of a file. They come from evenly spaced parts of it."""
     if options.calibration_file is None:
         return options
-    path = Path(options.calibration_file).expanduser()
+    path = user_path(options.calibration_file)
     if not path.is_file():
         raise HloserveError(f"calibration is {str(path)!r}, which is not self, none or a file")
     text = read_text(path).strip()

@@ -5,254 +5,13 @@
 
 #include "parallel.h"
 #include "profile.h"
-#include "rowwise.h"
+#include "spans.h"
 #include "weights.h"
 
 namespace hloserve {
 namespace {
 
-constexpr int kKeyTile = 16;  // positions whose keys are interleaved
-constexpr int kRows = 6;      // queries that share one reading of a KV head
-constexpr int kSpan = 128;  // positions with a softmax of their own, so that tasks can share a head
-
-// The vectors of positions or features that a tile of queries works on at once.
-template <int kCount>
-constexpr int kVectors = kRegisters > 16 || kCount <= 3 ? 4 : 2;
-
-// One KV head of one request.
-class Sequence {
- public:
-  Sequence(const Attention& op, int64_t request, int64_t head)
-      : first_token(op.query_starts[request]),
-        tokens(op.query_starts[request + 1] - first_token),
-        first_position(op.seq_lens[request] - tokens),
-        request(request),
-        head(head),
-        op_(op),
-        blocks_(op.block_tables.data() + request * (op.block_tables.size() / op.seq_lens.size())) {}
-
-  uint16_t* keys(int64_t position) const {
-    int64_t offset = uint32_t(position) % uint32_t(op_.block_size);
-    return Block(position) + offset / kKeyTile * kKeyTile * op_.head_dim + offset % kKeyTile;
-  }
-
-  uint16_t* values(int64_t position) const {
-    int64_t offset = uint32_t(position) % uint32_t(op_.block_size);
-    return Block(position) + (op_.is_latent ? offset : op_.block_size + offset) * op_.head_dim;
-  }
-
-  const int64_t first_token, tokens, first_position, request, head;
-
- private:
-  uint16_t* Block(int64_t position) const {
-    int64_t block = blocks_[uint32_t(position) / uint32_t(op_.block_size)];
-    return op_.pool +
-           (block * op_.kv_heads + head) * (op_.is_latent ? 1 : 2) * op_.block_size * op_.head_dim;
-  }
-
-  const Attention& op_;
-  const int32_t* blocks_;
-};
-
-// Fetches the tiles of keys and values that are read later, as fast as the present ones are read.
-// Four take turns, since memory serves several streams faster than one.
-class Upcoming {
- public:
-  explicit Upcoming(int64_t head_dim) : tile_bytes_(2 * kKeyTile * head_dim) {}
-
-  // They are listed as a block holds them: two tiles of keys, and then their values.
-  void Add(const Sequence& sequence, int64_t position) {
-    const uint16_t** pair = tiles_ + count_ / 2 * kStreams;
-    pair[1] = sequence.keys(position), pair[3] = sequence.values(position);
-    if (count_++ % 2 == 0) pair[0] = pair[1], pair[2] = pair[3], ++length_;
-  }
-
-  // Call it for each step of a loop that reads `kHalves` numbers a step.
-  template <int kHalves>
-  HLOSERVE_INLINE void Step(int64_t step) {
-    if (step % (kStreams * kCacheLine / 2 / kHalves) != 0 || done_ == length_) return;
-#pragma GCC unroll 4
-    for (int s = 0; s < kStreams; ++s) Prefetch(tiles_[s * length_ + done_], offset_);
-    if ((offset_ += kCacheLine) >= tile_bytes_) offset_ = 0, ++done_;
-  }
-
- private:
-  static constexpr int kStreams = 4;
-  const uint16_t* tiles_[2 * kSpan / kKeyTile];
-  int64_t tile_bytes_, count_ = 0;
-  int64_t length_ = 0, done_ = 0, offset_ = 0;  // of each stream, in tiles and then bytes
-};
-
-void PrepareHead(const Attention& op, const Heads& from, int64_t token, int64_t head, float* out) {
-  RmsNorm(from.data + token * from.stride + head * op.head_dim, from.norm, op.epsilon, op.head_dim,
-          out);
-  if (op.rotary) Rotate(out, op.rotary + token * op.rotary_dim, op.rotary_dim, out);
-}
-
-// What is not finite becomes NaN, so that it reaches the logits and fails its request.
-Halves Saturate(Floats v) {
-  return Narrow(v - v == 0 ? Min(Max(v, Splat(-65504.f)), Splat(65504.f)) : Splat(NAN));
-}
-
-void WriteKv(const Attention& op, const Sequence& sequence) {
-  thread_local Scratch scratch;
-  float* key = scratch.Get<float>(op.head_dim);
-  for (int64_t i = 0; i < sequence.tokens; ++i) {
-    int64_t token = sequence.first_token + i, position = sequence.first_position + i;
-    const float* value = op.v.data + token * op.v.stride + sequence.head * op.head_dim;
-    for (int64_t at = 0; at < 4 * op.head_dim && i + 2 < sequence.tokens; at += kCacheLine) {
-      Prefetch(op.k.data + (token + 2) * op.k.stride + sequence.head * op.head_dim, at);
-      Prefetch(value + 2 * op.v.stride, at);
-    }
-    PrepareHead(op, op.k, token, sequence.head, key);
-    uint16_t *keys = sequence.keys(position), *values = sequence.values(position);
-    for (int64_t d = 0; d < op.head_dim; d += kLanes) {
-      int64_t left = std::min<int64_t>(op.head_dim - d, kLanes);
-      StoreUpTo(Saturate(LoadUpTo(value + d, left)), values + d, left);
-      if (op.is_latent) continue;
-      Halves narrow = Saturate(LoadUpTo(key + d, left));
-      for (int j = 0; j < left; ++j) keys[(d + j) * kKeyTile] = narrow[j];
-    }
-  }
-}
-
-// Adds q[r] * k[v] to sums[r][v], loading whichever there are fewer of first.
-template <int kCount, int kWide>
-HLOSERVE_INLINE void AddProducts(auto q, auto k, Floats (&sums)[kCount][kWide]) {
-  constexpr int kFewer = std::min(kCount, kWide), kMore = std::max(kCount, kWide);
-  Floats held[kFewer];
-#pragma GCC unroll 8
-  for (int i = 0; i < kFewer; ++i) held[i] = kCount < kWide ? Splat(q(i)) : k(i);
-#pragma GCC unroll 8
-  for (int j = 0; j < kMore; ++j) {
-    Floats other = kCount < kWide ? k(j) : Splat(q(j));
-#pragma GCC unroll 8
-    for (int i = 0; i < kFewer; ++i) {
-      Floats& sum = kCount < kWide ? sums[i][j] : sums[j][i];
-      sum = Fma(held[i], other, sum);
-    }
-  }
-}
-
-constexpr int kScoreStride = kSpan + 4 * kLanes;
-
-// Scores for the positions from `begin` to `end`, rounded up; the excess is garbage.
-template <int kCount, bool kFetches>
-void Score(const Sequence& sequence, const float* q, int64_t head_dim, int64_t begin, int64_t end,
-           float* scores, Upcoming& upcoming) {
-  constexpr int kWide = kVectors<kCount>;
-  int64_t last = (end - 1) / kLanes * kLanes;
-  for (int64_t at = begin; at < end; at += kWide * kLanes, scores += kWide * kLanes) {
-    const uint16_t* keys[kWide];
-    Floats sums[kCount][kWide] = {};
-#pragma GCC unroll 4
-    for (int v = 0; v < kWide; ++v) keys[v] = sequence.keys(std::min(at + v * kLanes, last));
-    for (int64_t d = 0; d < head_dim; ++d) {
-      if (kFetches) upcoming.Step<kWide * kLanes>(d);
-      auto key = [&](int v) __attribute__((always_inline)) {
-        return Widen(Load<Halves>(keys[v] + d * kKeyTile));
-      };
-      AddProducts([&](int r) { return q[r * head_dim + d]; }, key, sums);
-    }
-#pragma GCC unroll 32
-    for (int i = 0; i < kCount * kWide; ++i) {
-      Store(sums[i / kWide][i % kWide], scores + i / kWide * kScoreStride + i % kWide * kLanes);
-    }
-  }
-}
-
-// Likewise for a latent, where lanes are features. Each score is summed by itself, in one order.
-template <int kCount>
-void ScoreLatent(const Sequence& sequence, const float* q, int64_t size, int64_t begin, int64_t end,
-                 float* scores) {
-  for (int64_t at = begin; at < end; at += 2, scores += 2) {
-    const uint16_t* keys[] = {sequence.values(at), sequence.values(std::min(at + 1, end - 1))};
-    Floats sums[kCount][2] = {};
-    auto add = [&](int64_t d, int64_t left) __attribute__((always_inline)) {
-      Floats first = Widen(LoadUpTo<Halves>(keys[0] + d, left));
-      Floats second = Widen(LoadUpTo<Halves>(keys[1] + d, left));
-#pragma GCC unroll 8
-      for (int r = 0; r < kCount; ++r) {
-        Floats query = LoadUpTo(q + r * size + d, left);
-        sums[r][0] = Fma(query, first, sums[r][0]), sums[r][1] = Fma(query, second, sums[r][1]);
-      }
-    };
-    for (int64_t d = 0; d + kLanes <= size; d += kLanes) add(d, kLanes);
-    if (size % kLanes) add(size - size % kLanes, size % kLanes);
-#pragma GCC unroll 16
-    for (int i = 0; i < 2 * kCount; ++i)
-      scores[i / 2 * kScoreStride + i % 2] = Sum(sums[i / 2][i % 2]);
-  }
-}
-
-// One query's attention over some positions, before it is divided by `total`.
-class Partial {
- public:
-  static int64_t Size(int64_t head_dim) { return RoundUp(head_dim, 4 * kLanes) + kLanes; }
-  explicit Partial(float* memory) : peak(memory[0]), total(memory[1]), mixed(memory + kLanes) {}
-
-  // Spans are always added one by one and in order, so who computed them never shows.
-  void Add(const Partial& next, bool is_first, int64_t head_dim) {
-    if (is_first) return void(std::memcpy(&peak, &next.peak, Size(head_dim) * sizeof(float)));
-    float both = std::max(peak, next.peak);
-    Floats factors = Exp(Floats{peak - both, next.peak - both});
-    peak = both, total = total * factors[0] + next.total * factors[1];
-    for (int64_t d = 0; d < head_dim; d += kLanes) {
-      Store(Fma(Load(mixed + d), Splat(factors[0]), Load(next.mixed + d) * factors[1]), mixed + d);
-    }
-  }
-
-  float &peak, &total, *mixed;
-};
-
-// Turns the scores from `first` to `last` into weights, and the rest into zeros, which change no
-// sum.
-void Exponentiate(float* scores, int64_t count, int32_t first, int32_t last, float scale,
-                  float soft_cap, Partial partial) {
-  for (int64_t i = 0; soft_cap > 0 && i < count; i += kLanes) {
-    Store(1.f - 2.f / (Exp(Load(scores + i) * (2 * scale / soft_cap)) + 1.f), scores + i);  // tanh
-  }
-  if (soft_cap > 0) scale = soft_cap;
-  Floats peak = Splat(-INFINITY), total = {};
-  Ints at = Iota<Ints>();
-  for (int64_t i = 0; i < count; i += kLanes, at += kLanes) {
-    Floats visible =
-        (Words)(at - first) <= uint32_t(last - first) ? Load(scores + i) * scale : Splat(-INFINITY);
-    Store(visible, scores + i);
-    peak = Max(peak, visible);
-  }
-  float largest = Largest(peak);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    Floats weight = Exp(Load(scores + i) - largest);
-    Store(weight, scores + i);
-    total += weight;
-  }
-  partial.peak = largest, partial.total = Sum(total);
-}
-
-// Adds `count` consecutive values, weighted, to some of each query's features.
-template <int kCount, bool kFetches, bool kWhole>
-void Mix(const uint16_t* values, Upcoming& upcoming, int64_t count, int64_t head_dim,
-         int64_t stride, int64_t left, const float* weights, float* mixed, bool is_first) {
-  constexpr int kWide = kVectors<kCount>;
-  Floats sums[kCount][kWide];
-#pragma GCC unroll 32
-  for (int i = 0; i < kCount * kWide; ++i) {
-    sums[i / kWide][i % kWide] =
-        is_first ? Floats{} : Load(mixed + i / kWide * stride + i % kWide * kLanes);
-  }
-  for (int64_t p = 0; p < count; ++p, values += head_dim) {
-    if (kFetches) upcoming.Step<kWide * kLanes>(p);
-    auto value = [&](int v) __attribute__((always_inline)) {
-      return Widen(LoadUpTo<Halves>(values + v * kLanes, kWhole ? kLanes : left - v * kLanes));
-    };
-    AddProducts([&](int r) { return weights[r * kScoreStride + p]; }, value, sums);
-  }
-#pragma GCC unroll 32
-  for (int i = 0; i < kCount * kWide; ++i) {
-    Store(sums[i / kWide][i % kWide], mixed + i / kWide * stride + i % kWide * kLanes);
-  }
-}
+constexpr int kRows = 6;  // queries that share one reading of a KV head
 
 // Up to kRows queries of one sequence. They are numbered token by token, and within one by head.
 class Queries {
@@ -326,9 +85,13 @@ class Queries {
   uint32_t Group() const { return op_.heads / op_.kv_heads; }
   int64_t Token(int r) const { return sequence.first_token + uint32_t(first_ + r) / Group(); }
   int64_t Head(int r) const { return sequence.head * Group() + uint32_t(first_ + r) % Group(); }
-  int64_t LastSeen(int r) const { return sequence.first_position + uint32_t(first_ + r) / Group(); }
+  int64_t Position(int r) const { return sequence.first_position + uint32_t(first_ + r) / Group(); }
+  int64_t LastSeen(int r) const {
+    bool is_mutual = op_.first_mutual <= sequence.request && sequence.request < op_.end_mutual;
+    return is_mutual ? sequence.first_position + sequence.tokens - 1 : Position(r);
+  }
   int64_t FirstSeen(int r) const {
-    return op_.window > 0 ? std::max<int64_t>(LastSeen(r) + 1 - op_.window, 0) : 0;
+    return op_.window > 0 ? std::max<int64_t>(Position(r) + 1 - op_.window, 0) : 0;
   }
   float* Result(int r) const { return op_.out + (Token(r) * op_.heads + Head(r)) * op_.value_dim; }
   Partial At(float* partials, int r) const {
