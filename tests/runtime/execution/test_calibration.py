@@ -19,10 +19,11 @@ from hloserve.models import export, ops
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.execution.calibration import calibrate, progress, subject
 from hloserve.runtime.execution.session import Session
+from tests import towers
 from tests.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.damage import flip_bit
 from tests.encoders import write_pair_tokenizer
-from tests.families import write_family
+from tests.families import FAMILIES, write_family
 from tests.models.greedy import OPTIONS, last_logits, relative_error
 from tests.plain_program import PlainModel
 
@@ -102,9 +103,9 @@ def test_a_draft_takes_calibrated_weights_only_if_they_are_there_and_saved_kv_is
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "deepseek_v3", "gpt2"])
-def test_experts_states_windows_and_latents_write_and_come_closer(tmp_path, family):
-    bundle = write_family(tmp_path, family)
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "deepseek_v3", "qwen3_vl"])
+def test_any_kind_of_model_writes_its_text_and_comes_closer(tmp_path, family):
+    bundle = (write_family if family in FAMILIES else towers.write_bundle)(tmp_path, family)
     samples = np.random.default_rng(0).integers(97, 103, (33, 24)).tolist()
     given = tuple(map(tuple, samples[1:]))
     assert weights_hash(bundle) != weights_hash(bundle, calibration=given)
