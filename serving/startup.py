@@ -25,6 +25,7 @@ from hloserve.serving.job_builder import JobBuilder
 from hloserve.serving.prompt.encoder_input import EncoderInput
 from hloserve.serving.prompt.text_model import TextModel
 from hloserve.serving.retrieval import Retrieval
+from hloserve.serving.text.samples import with_samples
 from hloserve.serving.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ def split_options(options: Mapping[str, Any]) -> Options:
 
 
 def start(bundle: Path, template: Path | None, options: Options) -> Started:
+    options = options._replace(session=with_samples(options.session, bundle))
     if (bundle / ENCODING_FILE).exists():
         options.engine.check_for_encoder()
         options.images.check(None)

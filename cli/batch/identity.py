@@ -11,7 +11,9 @@ from hloserve.common.paths import user_path
 from hloserve.common.text_files import read_text
 from hloserve.hlo_tools.contract import ENCODING_FILE, IMAGE_LAYOUT_FILE, PROGRAM_FILES
 from hloserve.hlo_tools.manifest import Manifest, file_checksum
+from hloserve.hlo_tools.options import SessionOptions
 from hloserve.models.checkpoints.layout import TEXT_FILES
+from hloserve.serving.text.samples import with_samples
 
 # With the sampling flags, these decide a result. The others only make room for it, or speed it up.
 _DECIDING_FLAGS = ("max_tokens", "max_image_tokens", "quantization", "raw", "system")
@@ -24,13 +26,16 @@ def job_hash(bundle: Path, values: flags.FlagValues) -> str:
         for pattern in (*PROGRAM_FILES, *TEXT_FILES, ENCODING_FILE, IMAGE_LAYOUT_FILE)
         for path in bundle.glob(pattern)
     )
-    facts = [
+    facts: list[object] = [
         {path.name: file_checksum(path) for path in paths},
         Manifest.read(bundle).tensors or _weights_hash(bundle),
         values.chat_template and read_text(user_path(values.chat_template)),
         SAMPLING.given(values),
         {name: values[name].value for name in _DECIDING_FLAGS if values[name].value},
     ]
+    options = SessionOptions(quantization=values.quantization, calibration=values.calibration)
+    if options.calibrates:
+        facts.append(with_samples(options, bundle).calibration or "self")
     return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
 

@@ -3,10 +3,14 @@
 from pathlib import Path
 
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import BLOCK_SIZE_MULTIPLE, DEFAULT_BLOCK_SIZE, PROGRAM_FILES
+from hloserve.hlo_tools.contract import (
+    BLOCK_SIZE_MULTIPLE,
+    DEFAULT_BLOCK_SIZE,
+    GENERATION_FILE,
+    PROGRAM_FILES,
+)
 
 CONFIG_FILE = "config.json"
-GENERATION_FILE = "generation_config.json"
 IMAGES_FILE = "preprocessor_config.json"
 PROCESSOR_FILE = "processor_config.json"  # newer ones hold that one too
 SINGLE_FILE = "model.safetensors"
