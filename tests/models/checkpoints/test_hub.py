@@ -148,17 +148,17 @@ def test_new_id_with_no_network_says_so(hub, monkeypatch):
         resolve_bundle("org/model")
 
 
-def test_a_type_downloads_only_its_gguf_parts_and_then_needs_no_network(hub, tmp_path):
+def test_a_type_downloads_only_its_gguf_parts_and_tower_and_then_needs_no_network(hub, tmp_path):
     write_pair(tmp_path, "llama", {}, "Q8_0", parts=8, num_hidden_layers=1)
     (hub.repo / "Q8_0").mkdir()
     for part in tmp_path.glob("*.gguf"):
         part.rename(hub.repo / "Q8_0" / part.name.replace("model", "Tiny-Q8_0"))
-    for other in ("Tiny-BF16.gguf", "mmproj-Q8_0.gguf"):
+    for other in ("Tiny-BF16.gguf", "mmproj-Q8_0.gguf", "mmproj-F16.gguf"):
         (hub.repo / other).write_text("another")
     bundle = resolve_bundle("org/model:q8_0")
     assert {path.rpartition("/")[2] for path in hub.paths if "/resolve/" in path} == {
         f"Tiny-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)
-    }
+    } | {"mmproj-F16.gguf"}
     hub.paths.clear()
     assert resolve_bundle("org/model:Q8_0") == bundle and hub.paths == []
     with pytest.raises(HloserveError, match=r"has 0 GGUF files of type F16.*Tiny-BF16\.gguf"):

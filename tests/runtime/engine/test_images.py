@@ -12,6 +12,7 @@ from hloserve.hlo_tools.options import SessionOptions
 from hloserve.runtime import Engine, EngineOptions, Session
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.requests.tiles import Tile
+from hloserve.runtime.sampling.device_sampler import DeviceSampler
 from tests.models.greedy import log_softmax
 from tests.runtime.engine.test_disaggregation import SECRET, SERVING, export, with_lease
 from tests.runtime.engines import Gate, bits, one, prompt, request, wait_until, wait_until_drained
@@ -65,6 +66,16 @@ def test_an_image_keeps_its_bits_in_a_crowd_with_drafts_and_from_disk(
             stats = engine.stats()
         assert stats.accepted_draft_tokens and stats.cached_tokens
         assert not is_restart or (stats.kv_tier_tokens and stats.encoded_image_tokens < 5 * 49)
+
+
+@pytest.mark.slow
+def test_steps_that_overlap_as_on_an_accelerator_see_the_same(session):
+    greedy = [replace(each, params=replace(each.params, temperature=0)) for each in CROWD]
+    answers = []
+    for sampler in (None, DeviceSampler(session)):
+        with Engine(session, PLAIN, sampler) as engine:
+            answers.append([outputs[0].token_ids for outputs in engine.generate(greedy)])
+    assert answers[0] == answers[1]
 
 
 def test_the_same_picture_is_a_hit_and_another_never_is(session):
