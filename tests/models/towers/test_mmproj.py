@@ -32,6 +32,7 @@ from tests.runtime.engines import one, request
 from tests.towers import FORMS, tower_of, write_published
 
 HEADERS = json.loads(Path(__file__).with_name("mmproj_headers.json").read_text())
+GEMMA3_AS_PUBLISHED = {"query_pre_attn_scalar": 24, "sliding_window_pattern": 6}  # no key has these
 
 
 @pytest.fixture
@@ -89,7 +90,7 @@ def test_a_model_finds_its_own_tower_by_name(model, chosen, others):
 @pytest.mark.skipif("LLAMA_CPP_SOURCE" not in os.environ, reason="needs llama.cpp's converter")
 @pytest.mark.parametrize("form", HEADERS)
 def test_converted_files_see_what_their_checkpoint_sees(tmp_path, form):
-    unsaid = {"pad_token_id": 0} | ({"query_pre_attn_scalar": 24} if form == "gemma3" else {})
+    unsaid = {"pad_token_id": 0} | (GEMMA3_AS_PUBLISHED if form == "gemma3" else {})
     source, file = write_published(tmp_path / "checkpoint", form, **unsaid), tmp_path / "a.gguf"
     files = source, file, json.dumps(TOKENIZER), tmp_path / "mmproj-a.gguf"
     subprocess.run([sys.executable, "-c", CONVERT, *files], check=True)
