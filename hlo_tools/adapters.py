@@ -15,10 +15,10 @@ from safetensors.numpy import load_file
 
 from hloserve.common.errors import HloserveError
 from hloserve.common.text_files import read_settings, refuse_lfs_pointer
+from hloserve.hlo_tools.contract import WRAPPERS
 
 SETTINGS_FILE, TENSORS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
-_PREFIX = re.compile(r"^((model|language_model|text_model|transformer)\.)+")
 # Settings that make it more than a term of low rank, beside every `use_…` and `…_config`.
 _UNSUPPORTED = ("lora_bias", "modules_to_save", "layer_replication", "target_parameters")
 _ALSO_UNSUPPORTED = ("trainable_token_indices", "alora_invocation_tokens")
@@ -93,7 +93,7 @@ def _terms(settings: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> di
             raise HloserveError(
                 f"{module} holds a NaN or an infinity, in float16; use an earlier checkpoint"
             )
-        terms[f"{_PREFIX.sub('', module)}.weight"] = term
+        terms[f"{WRAPPERS.sub('', module)}.weight"] = term
     if not terms:
         raise HloserveError(f"{TENSORS_FILE} is empty; save the adapter again")
     return terms

@@ -1,11 +1,14 @@
 """The names that a program and the runtime agree on. docs/programs.md explains them."""
 
 import enum
+import re
 
 FORMAT_VERSION = 2  # of bundles
 MANIFEST_FILE = "manifest.json"  # the format version, and checksums
 WEIGHTS_FILE = "weights.safetensors"
 BORROWED_FILE = "borrowed.json"  # only in the cache: the weights that stay in their checkpoint
+# What a checkpoint or an adapter may put before a weight's name, and a bundle leaves out.
+WRAPPERS = re.compile(r"^((model|language_model|text_model|transformer)\.)+")
 PROGRAM_FILES = ("program.mlirbc", "program.mlir", "program.hlo", "program.hlo.pb")
 GENERATION_FILE = "generation_config.json"
 ENCODING_FILE = "encoding.json"  # how an encoder's texts become its input

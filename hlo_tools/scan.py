@@ -9,52 +9,12 @@ from hloserve.hlo_tools.contract import (
     CACHE_NAMES,
     CACHE_ROLES,
     ENCODER_RESULTS,
-    OPTIONAL_ROLES,
     CacheKind,
     Result,
     Role,
 )
-from hloserve.hlo_tools.signature import DTYPES, FLOATS, Parameter, Signature, TensorType
-
-ROLE_TYPES = {
-    Role.INPUT_IDS: "i32[T]",
-    Role.INPUT_POSITIONS: "i32[T]",
-    Role.QUERY_START_LOC: "i32[R+1]",
-    Role.SEQ_LENS: "i32[R]",
-    Role.BLOCK_TABLES: "i32[R,P] or i32[R*P]",
-    Role.REQUEST_DISTRIBUTION: "i32[3]",
-    Role.LOGITS_INDICES: "i32[L]",
-    Role.WINDOW_BLOCK_TABLES: "i32[R,P] or i32[R*P]",
-    Role.STATE_READS: "i32[R]",
-    Role.STATE_WRITES: "i32[T]",
-    Role.INPUT_EMBEDS: "f32[T,D]",
-    Role.TOKEN_TYPE_IDS: "i32[T]",
-    Role.ADAPTER_IDS: "i32[T]",
-    Role.EMBEDS_MASK: "i32[T]",
-    Role.ROPE_POSITIONS: "i32[T,3]",
-    Role.IMAGE_PLACES: "i32[T,4]",
-    Role.PATCH_START_LOC: "i32[R+1]",
-}
-# For each role but the tables, the size that its length gives, and by how much it exceeds it.
-ROLE_LENGTHS = {
-    Role.INPUT_IDS: ("T", 0),
-    Role.INPUT_POSITIONS: ("T", 0),
-    Role.QUERY_START_LOC: ("R", 1),
-    Role.SEQ_LENS: ("R", 0),
-    Role.REQUEST_DISTRIBUTION: ("3", 0),
-    Role.LOGITS_INDICES: ("L", 0),
-    Role.STATE_READS: ("R", 0),
-    Role.STATE_WRITES: ("T", 0),
-    Role.INPUT_EMBEDS: ("T", 0),
-    Role.TOKEN_TYPE_IDS: ("T", 0),
-    Role.ADAPTER_IDS: ("T", 0),
-    Role.EMBEDS_MASK: ("T", 0),
-    Role.ROPE_POSITIONS: ("T", 0),
-    Role.IMAGE_PLACES: ("T", 0),
-    Role.PATCH_START_LOC: ("R", 1),
-}
-ROLE_WIDTHS = {Role.INPUT_EMBEDS: None, Role.ROPE_POSITIONS: 3, Role.IMAGE_PLACES: 4}  # or any
-_MAX_LISTED = 8
+from hloserve.hlo_tools.roles import listed, resolve_roles
+from hloserve.hlo_tools.signature import DTYPES, FLOATS, Parameter, Signature
 
 
 @dataclass(frozen=True)
@@ -87,7 +47,7 @@ def scan(signature: Signature, weights_file: WeightsFile | None = None) -> Scan:
     violations: list[str] = []
     sizes = {"3": 3}
     outputs = _find_outputs(signature, kv_caches, sizes, violations)
-    roles, disputed = _resolve_roles(others, weights_file or {}, sizes, violations)
+    roles, disputed = resolve_roles(others, weights_file or {}, sizes, violations)
     kinds = tuple(_kind(p, roles) for p in kv_caches)
     if signature.outputs not in ENCODER_RESULTS:
         _check_kv_caches(kv_caches, kinds, violations)
@@ -99,94 +59,6 @@ def scan(signature: Signature, weights_file: WeightsFile | None = None) -> Scan:
     _check_weights(weights, weights_file, violations)
     del sizes["3"]
     return Scan(roles, kv_caches, kinds, weights, outputs, sizes, tuple(violations))
-
-
-def last_component(name: str) -> str:
-    """`seq_lens`, for `metadata['seq_lens']` and `metadata.seq_lens`."""
-    for quote in "'\"":
-        if name.endswith(f"{quote}]"):
-            return name[:-2].rpartition(f"[{quote}")[2]
-    return name.rpartition(".")[2]
-
-
-def _implied_sizes(role: Role, type: TensorType, known: Mapping[str, int]) -> dict[str, int] | None:
-    """What `type` says of the sizes if it plays `role`, or None if it cannot."""
-    implied: dict[str, int | None]
-    match type.dims:
-        case (length, int(width)) if ROLE_WIDTHS.get(role, 0) in (None, width):
-            implied = {"T": length}
-        case _ if role in ROLE_WIDTHS:
-            return None
-        case (rows, pages) if role not in ROLE_LENGTHS:
-            implied = {"R": rows, "P": pages}
-        case (length,) if role not in ROLE_LENGTHS:
-            if length is not None and (length == 0 or length % known.get("R", 1)):
-                return None
-            implied = {"P": length // known["R"] if length and "R" in known else None}
-        case (length,):
-            name, excess = ROLE_LENGTHS[role]
-            implied = {name: None if length is None else length - excess}
-        case _:
-            return None
-    fixed = {name: size for name, size in implied.items() if size is not None}
-    agrees = all(size > 0 and known.get(name, size) == size for name, size in fixed.items())
-    return fixed if type.dtype == ROLE_TYPES[role][:3] and agrees else None
-
-
-def _resolve_roles(
-    parameters: list[Parameter],
-    stored: Mapping[str, object],
-    sizes: dict[str, int],
-    violations: list[str],
-) -> tuple[dict[Role, Parameter], list[Parameter]]:
-    """Returns the roles, and the parameters that a violation already covers."""
-    roles, unnamed, disputed = {}, [], []
-    by_name: dict[str, list[Parameter]] = {}
-    for parameter in parameters:
-        by_name.setdefault(last_component(parameter.name or ""), []).append(parameter)
-    for role in Role:
-        named = by_name.get(role, [])
-        if not named:
-            unnamed += [] if role in OPTIONAL_ROLES else [role]
-        elif len(named) > 1:
-            violations.append(
-                f"{role} is ambiguous: {_list(named)} have its name; rename all but one"
-            )
-        elif (implied := _implied_sizes(role, named[0].type, sizes)) is None:
-            violations.append(f"{named[0]} must be {_expected(role, sizes)}; change its type")
-        else:
-            roles[role] = named[0]
-            sizes |= implied
-        disputed += named
-
-    free = [
-        p
-        for p in parameters
-        if p.type.dtype == "i32" and p not in disputed and p.name not in stored
-    ]
-
-    def candidates(role: Role) -> list[Parameter]:
-        return [p for p in free if _implied_sizes(role, p.type, sizes) is not None]
-
-    # Each certain role fixes a size or takes a candidate away, which may make another certain.
-    while certain := next((role for role in unnamed if len(candidates(role)) == 1), None):
-        (roles[certain],) = candidates(certain)
-        unnamed.remove(certain)
-        free.remove(roles[certain])
-        for role, parameter in roles.items():  # a flat table gives P only once R is known
-            if (implied := _implied_sizes(role, parameter.type, sizes)) is None:
-                violations.append(f"{parameter} must be {_expected(role, sizes)}; change its type")
-            sizes |= implied or {}
-    for role in unnamed:
-        if found := candidates(role):
-            violations.append(f"{role} is ambiguous: it could be {_list(found)}; name one {role}")
-        else:
-            violations.append(
-                f"{role} is missing: no parameter has that name or can be "
-                f"{_expected(role, sizes)}; add it, and pass keep_unused=True to jax.jit"
-            )
-        disputed += found
-    return roles, disputed
 
 
 def _find_outputs(
@@ -284,7 +156,7 @@ def _check_kv_caches(
         shared = 1 if kind is CacheKind.STATE else 2
         if differing := [p for p in shaped if p.type.dims[:shared] != shaped[0].type.dims[:shared]]:
             violations.append(
-                f"the KV buffers {shaped[0]} and {_list(differing)} differ in num_blocks or "
+                f"the KV buffers {shaped[0]} and {listed(differing)} differ in num_blocks or "
                 "block_size; give all the same leading axes"
             )
 
@@ -307,18 +179,4 @@ def _check_weights(
         else:
             continue
         faults.setdefault(fault, []).append(p)
-    violations += [f"the weight {_list(found)} {fault}" for fault, found in faults.items()]
-
-
-def _expected(role: Role, sizes: Mapping[str, int]) -> str:
-    known = [
-        f"{name} = {size}"
-        for name, size in sizes.items()
-        if name in ROLE_TYPES[role] and name != "3"
-    ]
-    return ROLE_TYPES[role] + (f" with {' and '.join(known)}" if known else "")
-
-
-def _list(parameters: list[Parameter]) -> str:
-    rest = len(parameters) - _MAX_LISTED
-    return ", ".join(map(str, parameters[:_MAX_LISTED])) + (f" and {rest} more" if rest > 0 else "")
+    violations += [f"the weight {listed(found)} {fault}" for fault, found in faults.items()]

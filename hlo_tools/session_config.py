@@ -10,7 +10,8 @@ from hloserve.hlo_tools.contract import DEFAULT_BLOCK_SIZE, CacheKind, Result, R
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.pool_sizes import Demand, choose_sizes
 from hloserve.hlo_tools.program import Program
-from hloserve.hlo_tools.scan import ROLE_LENGTHS, Scan, scan
+from hloserve.hlo_tools.roles import ROLE_LENGTHS
+from hloserve.hlo_tools.scan import Scan, scan
 from hloserve.hlo_tools.signature import DTYPES, Signature, TensorType
 from hloserve.hlo_tools.step_sizes import MAX_STEP_SIZES, context_length, default_sizes, step_size
 from hloserve.hlo_tools.weight_sizes import no_room

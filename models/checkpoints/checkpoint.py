@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hloserve.common.errors import HloserveError
 from hloserve.common.text_files import read_json
+from hloserve.hlo_tools.contract import WRAPPERS
 from hloserve.models.checkpoints.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE
 from hloserve.models.checkpoints.tensors import (
     FLOAT_DTYPES,
@@ -31,7 +32,6 @@ _HARMLESS = re.compile(
     r"|\.(masked_bias|[kv]_scale|kv_scale|_extra_state)$"
     r"|^(v_head|value_head|score|mtp|mtp_layers|medusa_head)\."
 )
-_PREFIX = re.compile(r"^((model|language_model|text_model|transformer)\.)+")
 _SIGHT = re.compile(r"(vision_(tower|model)|visual|embed_vision|multi_modal_projector|connector)\.")
 _HEARING = re.compile(r"(audio_tower|embed_audio)\.")
 
@@ -104,7 +104,7 @@ class Checkpoint:
         self.of_tower: dict[str, FileTensor] = {}  # set aside, by their stored names
         self._tensors: dict[str, FileTensor] = {}
         for stored, whole in tensors:
-            if _HEARING.match(short := _PREFIX.sub("", stored)):
+            if _HEARING.match(short := WRAPPERS.sub("", stored)):
                 continue
             if _SIGHT.match(short) and not is_tower:
                 self.of_tower[stored] = whole

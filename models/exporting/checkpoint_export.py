@@ -12,10 +12,11 @@ from hloserve.models.checkpoints.layout import CONFIG_FILE, checked_block_size, 
 from hloserve.models.checkpoints.locate import local_source, require_config
 from hloserve.models.checkpoints.quantized import joined, read_scheme
 from hloserve.models.checkpoints.text_side import read_text_files
-from hloserve.models.exporting.bundle import staged, write_bundle
+from hloserve.models.exporting.bundle import write_bundle
 from hloserve.models.exporting.decoder_programs import trace_decoder
 from hloserve.models.exporting.encoder_export import convert_encoder
 from hloserve.models.exporting.quantizing import Quantizer
+from hloserve.models.exporting.staging import staged
 from hloserve.models.exporting.tower_export import export_tower
 from hloserve.models.exporting.weight_tree import WeightTree
 from hloserve.models.layers.architecture import Rules

@@ -17,8 +17,9 @@ from hloserve.models.checkpoints.layout import checked_block_size
 from hloserve.models.checkpoints.locate import local_folder
 from hloserve.models.checkpoints.tensors import DTYPES, PIECE_BYTES
 from hloserve.models.checkpoints.text_side import read_text_files
-from hloserve.models.exporting.bundle import staged, write_bundle
+from hloserve.models.exporting.bundle import write_bundle
 from hloserve.models.exporting.program import trace_program
+from hloserve.models.exporting.staging import staged
 from hloserve.models.exporting.weight_tree import WeightTree
 
 _STORED_AS = {name: stored for stored, name in DTYPES.items()}

@@ -59,7 +59,7 @@ class Compiler:
         config: SessionConfig,
         fitted: Fitted | None = None,
     ) -> None:
-        self.program, self.options, self._config, self._fitted = program, options, config, fitted
+        self.program, self.options, self.config, self._fitted = program, options, config, fitted
         self._rewritten: dict[tuple[TensorType, ...], Rewritten] = {}
 
     @functools.cached_property
@@ -70,9 +70,9 @@ class Compiler:
         choices += " in rows" * (o.platform == "tpu")  # its second layout
         choices += f" {self._fitted.digest}" if self._fitted else ""
         short = self.program.signature.default_model_len
-        if short and self._config.max_blocks_per_seq > -(-short // self._config.block_size):
+        if short and self.config.max_blocks_per_seq > -(-short // self.config.block_size):
             choices += " long"
-        return digest(KV_FORMAT_VERSION, self.program.digest, choices, self._config.block_size)
+        return digest(KV_FORMAT_VERSION, self.program.digest, choices, self.config.block_size)
 
     @functools.cached_property
     def passes_key(self) -> str:
@@ -85,7 +85,7 @@ class Compiler:
         )
 
     def rewrite(self, shape: StepShape | None = None, dump: Path | None = None) -> Rewritten:
-        types = self._types(shape or sizing.largest_step(self._config))
+        types = self._types(shape or sizing.largest_step(self.config))
         if types not in self._rewritten:
             fitted = self._fitted.rows if self._fitted else None
             passes = build_pipeline(self.options, types, fitted=fitted)
@@ -96,10 +96,7 @@ class Compiler:
         key = digest(
             self.passes_key,
             (jaxlib.__version__, machine.processor(), devices.description, self.options.threads),
-            [
-                (self._types(shape), self._config.role)
-                for shape in self._shapes(skips_padding=False)
-            ],
+            [(self._types(shape), self.config.role) for shape in self._shapes(skips_padding=False)],
         )
         label = model_of(self.program.path.parent)
         index, *executables = cached_files("programs", key, label, lambda: self._build(devices))
@@ -113,12 +110,12 @@ class Compiler:
     def _types(self, shape: StepShape) -> tuple[TensorType, ...]:
         # An axis of one cannot be told from the axes beside it, so the rows would be lost.
         shape = dataclasses.replace(shape, tokens=max(shape.tokens, 2), logits=max(shape.logits, 2))
-        return tuple(self._config.parameter_types(self.program.signature, shape))
+        return tuple(self.config.parameter_types(self.program.signature, shape))
 
     def _shapes(self, skips_padding: bool) -> Sequence[StepShape]:
         shapes = [
-            *sizing.smaller_steps(self._config, skips_padding),
-            sizing.largest_step(self._config),
+            *sizing.smaller_steps(self.config, skips_padding),
+            sizing.largest_step(self.config),
         ]
         return list(
             {self._types(shape): shape for shape in shapes}.values()

@@ -11,14 +11,12 @@ from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import ENCODING_FILE
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
-from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.runtime.execution import pjrt, sizing
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.execution.calibration.calibrate import fitted_weights
 from hloserve.runtime.execution.compiler import Compiler
-from hloserve.runtime.execution.executor import Executor
-from hloserve.runtime.execution.weights import load_weights
+from hloserve.runtime.execution.steps import Steps
 
 logger = logging.getLogger(__name__)
 
@@ -26,35 +24,26 @@ logger = logging.getLogger(__name__)
 class EncoderSession:
     def __init__(self, bundle: Path, options: SessionOptions) -> None:
         program = load_program(bundle)
-        assert program.weights is not None
         self.options = options = sizing.resolve_options(options)
         self.config = config = SessionConfig.from_program(program, options)
         if config.cache_kinds:
             raise HloserveError(f"{bundle} gives logits, so it must have no {ENCODING_FILE}")
         devices = pjrt.Devices(options.platform or "cpu", options.tensor_parallel_size)
         compiler = Compiler(program, options, config, fitted_weights(program, options))
-        compiled = compiler.compile(devices)
-        parameters = scan(compiled.steps[-1].signature).weights
-        weights, self.weight_bytes = load_weights(parameters, program.weights, compiler, devices)
-        self._executors = [
-            Executor(step, weights, [], devices, config.block_size) for step in compiled.steps
-        ]
-        self.same_bits = compiled.verdict.same_bits
-        for warning in compiled.verdict.warnings:
+        self._steps = steps = Steps(compiler, devices)
+        self.weight_bytes, self.same_bits = steps.load(), steps.verdict.same_bits
+        steps.bind()
+        for warning in steps.verdict.warnings:
             logger.warning("%s", warning)
 
     def run(self, rows: Sequence[BatchRow]) -> np.ndarray:
         """Computes one step of whole texts, and returns a row of f32 for each."""
-        tokens, count = sum(len(row.token_ids) for row in rows), len(rows)
-        executor = next((e for e in self._executors if e.inputs.holds(tokens, count, count)), None)
-        if executor is None:
-            raise HloserveError(f"no step of this session holds {tokens} tokens in {count} rows")
-        _, outputs = executor.run(rows, None, [])
-        return np.asarray(outputs[self.config.result], np.float32)[:count]
+        _, outputs = self._steps.smallest_for(rows).run(rows, None, [])
+        return np.asarray(outputs[self.config.result], np.float32)[: len(rows)]
 
     def close(self) -> None:
         """Frees the weights."""
-        self._executors = []
+        self._steps.close()
         pjrt.release_host_memory()
 
     def __enter__(self) -> Self:

@@ -29,17 +29,16 @@ from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.session_config import SessionConfig
-from hloserve.hlo_tools.signature import DTYPES, Parameter, Signature
+from hloserve.hlo_tools.signature import Signature
 from hloserve.hlo_tools.weight_sizes import describe_bytes, weight_bytes
 from hloserve.kernels.cpu.library import KernelTime, best_library
-from hloserve.kernels.cpu.memory import allocation_program
 from hloserve.runtime.execution import pjrt, sizing
 from hloserve.runtime.execution.batch import TABLE_ROLES, BatchRow
 from hloserve.runtime.execution.calibration.calibrate import cached_weights, fitted_weights
 from hloserve.runtime.execution.compiler import Compiler, digest
-from hloserve.runtime.execution.executor import Executor
+from hloserve.runtime.execution.steps import Steps
 from hloserve.runtime.execution.vision_session import VisionSession, tower_bytes
-from hloserve.runtime.execution.weights import are_packed, load_weights, weights_digest
+from hloserve.runtime.execution.weights import are_packed, weights_digest
 from hloserve.runtime.kv.buffers import BufferSpec, DeviceBufferRef
 from hloserve.runtime.kv.manager import KVCacheManager
 from hloserve.runtime.requests.tiles import Tile
@@ -80,37 +79,31 @@ class Session:
                 f"{bundle} gives a text's {config.result}, and no logits; use a model that "
                 f"generates, or serve this one with an {ENCODING_FILE} in its folder"
             )
-        if self.image_layout and not {Role.INPUT_EMBEDS, Role.EMBEDS_MASK} <= {
-            *config.role_indices
-        }:
+        if self.image_layout and {Role.INPUT_EMBEDS, Role.EMBEDS_MASK} - {*config.role_indices}:
             raise HloserveError(f"{bundle} reads images, so it needs input_embeds and embeds_mask")
 
         compiler = Compiler(program, options, config, fitted_weights(program, options))
-        compiled = compiler.compile(devices)
-        found = scan(compiled.steps[-1].signature)
-        weights, self.weight_bytes = load_weights(found.weights, program.weights, compiler, devices)
-        pools = _allocate_pools(found.kv_caches, devices)
-        self._executors = [
-            Executor(step, weights, pools, devices, config.block_size) for step in compiled.steps
-        ]
+        self._steps = steps = Steps(compiler, devices)
+        self.weight_bytes, found = steps.load(), steps.found
+        steps.bind(pools := steps.allocate_pools())
         self.kv_cache = KVCacheManager(
             [DeviceBufferRef(pool) for pool in pools],
             BufferSpec(options.slice_byte_size),
             groups=[list(CacheKind).index(kind) for kind in found.cache_kinds],
         )
-        self.same_bits = compiled.verdict.same_bits
-        self.flops_per_token = compiled.verdict.flops_per_token
+        self.same_bits = steps.verdict.same_bits
+        self.flops_per_token = steps.verdict.flops_per_token
         self._device = devices.all[0]  # which holds the logits
         self._identity = compiler.kv_key, program.weights
         self._program, self._devices = program, devices
         self.bundle = program.path.parent
         self.has_head = Result.HIDDEN in found.outputs and (self.bundle / DRAFT_FILE).is_file()
         self.hidden: jax.Array | None = None  # the last step's, if the program has that output
-        self._copy: list[Executor] = []
+        self._copy: Steps | None = None
         self.loaded_copy_bytes: int | None = None
         self._vision: VisionSession | None = None  # from the first image on
 
-        for warning in compiled.verdict.warnings:
+        for warning in steps.verdict.warnings:
             logger.warning("%s", warning)
         if not draft:
             _log_pool(config, options, program.signature)
@@ -144,14 +137,15 @@ class Session:
         """Adds the 4-bit copy, while steps go on. `pause` is called between pieces of the work."""
         if self._copy:
             return
-        compiler, devices = self._copy_compiler(), self._devices
-        (step,) = compiler.compile(devices).steps
-        parameters = scan(step.signature).weights
-        weights, size_bytes = load_weights(parameters, self._identity[1], compiler, devices, pause)
-        self._copy = self.kv_cache.step(
-            lambda pools: (pools, [Executor(step, weights, pools, devices, self.config.block_size)])
-        )
-        self.loaded_copy_bytes = size_bytes
+        steps = Steps(self._copy_compiler(), self._devices)
+        size_bytes = steps.load(pause)
+
+        def bind(pools: list[jax.Array]) -> tuple[list[jax.Array], None]:
+            steps.bind(pools)
+            return pools, None
+
+        self.kv_cache.step(bind)
+        self._copy, self.loaded_copy_bytes = steps, size_bytes
 
     def run(
         self, rows: Sequence[BatchRow], drawn: jax.Array | None = None, on_copy: bool = False
@@ -161,21 +155,12 @@ class Session:
         No row may read a block that another row of the step writes. The token id `~i` stands for
         `drawn[i]`, which stays on the device and need not be ready.
         """
-        tokens = logits = 0
         for row in rows:
             self._check(row, 0 if drawn is None else -len(drawn))
-            tokens, logits = tokens + len(row.token_ids), logits + row.num_logits
-        if not self._executors:
-            raise HloserveError("the session is closed; make a new one")
-        executors = self._copy if on_copy else self._executors
-        executor = next((e for e in executors if e.inputs.holds(tokens, len(rows), logits)), None)
-        if executor is None or not rows:
-            c = self.config
-            raise HloserveError(
-                f"a step has {tokens} tokens, {len(rows)} rows and {logits} logits; it needs a "
-                f"row, and takes at most {c.max_num_batched_tokens}, {c.max_num_seqs} and "
-                f"{c.max_num_logits}"
-            )
+        steps = self._copy if on_copy else self._steps
+        if steps is None:
+            raise HloserveError("the session has no 4-bit copy; call load_copy first")
+        executor = steps.smallest_for(rows)
         outputs = self.kv_cache.step(functools.partial(executor.run, rows, drawn))
         result, self.hidden = outputs[Result.LOGITS], outputs.get(Result.HIDDEN)
         return result if result.dtype == jnp.float32 else result.astype(jnp.float32)
@@ -194,13 +179,13 @@ class Session:
 
     def blank_logits(self) -> Iterator[jax.Array]:
         """Zeros in each shape that `run` returns, and in the same place."""
-        for count in sorted({executor.inputs.num_logits for executor in self._executors}):
+        for count in sorted({executor.inputs.num_logits for executor in self._steps.executors}):
             yield jnp.zeros((count, self.config.vocab_size), jnp.float32, device=self._device)
 
     def compile_feeding(self) -> None:
         """Compiles what `run` needs for a `drawn` of `max_num_logits` ids."""
         drawn = jnp.zeros(self.config.max_num_logits, jnp.int32, device=self._device)
-        for executor in self._executors:
+        for executor in self._steps.executors:
             executor.feed(drawn)
 
     def profile(self) -> AbstractContextManager[dict[str, KernelTime]]:
@@ -214,7 +199,8 @@ class Session:
     def close(self) -> None:
         """Frees the weights and the pool."""
         self.kv_cache.close()
-        self._executors, self._copy, self._vision = [], [], None
+        self._steps.close()
+        self._copy = self._vision = None
         pjrt.release_host_memory()
 
     def __enter__(self) -> Self:
@@ -285,16 +271,3 @@ def _log_pool(config: SessionConfig, options: SessionOptions, signature: Signatu
         )
     elif length == config.pool_tokens:
         logger.warning("max_model_len is %s, since no more fits in the KV pool", f"{length:,}")
-
-
-def _allocate_pools(parameters: Sequence[Parameter], devices: pjrt.Devices) -> list[jax.Array]:
-    """Zeroed pools. On the CPU they take no memory until they are written."""
-    if devices.platform == "cpu":
-        program = allocation_program([p.type for p in parameters])
-        parts = pjrt.execute(devices.compile(program), [])
-    else:
-        parts = [
-            [jnp.zeros(p.type.shape, DTYPES[p.type.dtype], device=device) for device in devices.all]
-            for p in parameters
-        ]
-    return [devices.join(part, p.shard_axis) for part, p in zip(parts, parameters, strict=True)]

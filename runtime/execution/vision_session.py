@@ -4,20 +4,18 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import VISION_FILE, Result, Role
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import Program, load_program
-from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.runtime.execution import pjrt
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.execution.compiler import Compiler
 from hloserve.runtime.execution.executor import Executor
-from hloserve.runtime.execution.weights import load_weights
+from hloserve.runtime.execution.steps import Steps
 from hloserve.runtime.requests.tiles import Tile
 
 _LEAST_TOKENS = 64
@@ -53,8 +51,7 @@ class VisionSession:
                 f"{feature_size} values that the step takes; export the model again"
             )
         self._devices = pjrt.Devices(model.platform or "cpu", 1)
-        self._weights: dict[str, jax.Array] = {}
-        self._executors: dict[int, Executor] = {}  # by their tokens
+        self._steps: dict[int, Steps] = {}  # by their tokens
 
     def run(self, tile: Tile) -> np.ndarray:
         """Returns a row of f32 for each of its tokens."""
@@ -75,16 +72,15 @@ class VisionSession:
         tokens = _LEAST_TOKENS
         while tokens < size:
             tokens *= 4 if self._options.platform == "cpu" else 2  # where padding costs nothing
-        if tokens not in self._executors:
+        if tokens not in self._steps:
             config = replace(self._config, max_num_batched_tokens=tokens, max_num_logits=tokens)
-            compiler = Compiler(self._program, self._options, config)
-            compiled = compiler.compile(self._devices)
-            (step,), file = compiled.steps, self._program.weights
-            if not self._weights and file is not None:
-                parameters = scan(step.signature).weights
-                self._weights, _ = load_weights(parameters, file, compiler, self._devices)
-                for warning in compiled.verdict.warnings:
+            steps = Steps(Compiler(self._program, self._options, config), self._devices)
+            if earlier := next(iter(self._steps.values()), None):
+                steps.weights = earlier.weights
+            else:
+                steps.load()
+                for warning in steps.verdict.warnings:
                     logger.warning("In the vision program, %s", warning)
-            executor = Executor(step, self._weights, [], self._devices, config.block_size)
-            self._executors[tokens] = executor
-        return self._executors[tokens]
+            steps.bind()
+            self._steps[tokens] = steps
+        return self._steps[tokens].executors[-1]

@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hloserve.hlo_tools.contract import OPTIONAL_ROLES, Role
-from hloserve.hlo_tools.scan import last_component, scan
+from hloserve.hlo_tools.roles import last_component
+from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.signature import Parameter, Signature, TensorType
 
 REQUIRED = [role for role in Role if role not in OPTIONAL_ROLES]

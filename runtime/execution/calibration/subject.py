@@ -16,15 +16,13 @@ from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.hlo_tools.weight_sizes import describe_bytes
 from hloserve.kernels.cpu.fitting import MAX_SPAN
 from hloserve.kernels.cpu.library import Codec
-from hloserve.kernels.cpu.memory import allocation_program
 from hloserve.kernels.cpu.passes import recipes
 from hloserve.kernels.cpu.passes.pack import PACKED_WEIGHTS, Layout
 from hloserve.kernels.pipeline import judge
 from hloserve.runtime.execution import pjrt
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.execution.compiler import Compiler
-from hloserve.runtime.execution.executor import Executor
-from hloserve.runtime.execution.weights import load_weights
+from hloserve.runtime.execution.steps import Steps
 
 
 class NotApplicable(Exception):
@@ -70,7 +68,7 @@ class Subject:
         if not self.matrices:
             raise NotApplicable("no matrix of the program is held in 4 bits")
         self._pools: list[jax.Array] = []
-        self._executors: list[Executor] = []
+        self._steps: Steps | None = None
 
     def check_memory(self) -> None:
         shapes = [recipes.shape_of(matrix, 1) for matrix in self.matrices]
@@ -85,23 +83,16 @@ class Subject:
 
     @property
     def is_loaded(self) -> bool:
-        return bool(self._executors)
+        return self._steps is not None
 
     def load(self) -> None:
         """The steps read `packed` where it lies. It is not worth a place in the cache."""
         self.packed = self._compiler.rewrite().weight(self.weights.__getitem__, PACKED_WEIGHTS, 0)
-        devices = pjrt.Devices("cpu", 1)
-        steps = self._compiler.compile(devices).steps
-        found = scan(steps[-1].signature)
-        weights, _ = load_weights(
-            found.weights, self.weights, self._compiler, devices, packed=self.packed
-        )
-        assert weights[PACKED_WEIGHTS].unsafe_buffer_pointer() == self.packed.ctypes.data
-        if types := [p.type for p in found.kv_caches]:
-            parts = pjrt.execute(devices.compile(allocation_program(types)), [])
-            self._pools = [pool for (pool,) in parts]
-        block_size = self.config.block_size
-        self._executors = [Executor(s, weights, self._pools, devices, block_size) for s in steps]
+        self._steps = steps = Steps(self._compiler, pjrt.Devices("cpu", 1))
+        steps.load(packed=self.packed)
+        assert steps.weights[PACKED_WEIGHTS].unsafe_buffer_pointer() == self.packed.ctypes.data
+        self._pools = steps.allocate_pools()
+        steps.bind(self._pools)
 
     def row(self, place: int, token_ids: Sequence[int], start: int = 0) -> BatchRow:
         """For the sample at a `place` in the pool."""
@@ -109,7 +100,6 @@ class Subject:
         return BatchRow(token_ids, start, blocks, 1)
 
     def run(self, rows: Sequence[BatchRow]) -> np.ndarray:
-        tokens = sum(len(row.token_ids) for row in rows)
-        executor = next(e for e in self._executors if e.inputs.holds(tokens, len(rows), len(rows)))
-        self._pools, outputs = executor.run(rows, None, self._pools)
+        assert self._steps is not None
+        self._pools, outputs = self._steps.smallest_for(rows).run(rows, None, self._pools)
         return np.asarray(outputs[self.config.result])

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hloserve import LLM, SamplingParams
-from hloserve.models.exporting.bundle import staged
+from hloserve.models.exporting.staging import staged
 
 ISOLATED = """
 import sys
@@ -38,7 +38,7 @@ def test_bundle_serves_without_flax_model_code_or_network(tiny_bundle, tmp_path)
 
 KILLED = """
 import os, pathlib, sys
-from hloserve.models.exporting.bundle import staged
+from hloserve.models.exporting.staging import staged
 
 def die_at_a_rename(event, arguments, count=[0]):
     if event == "os.rename" and str(arguments[0]).startswith(sys.argv[1]):
