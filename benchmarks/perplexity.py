@@ -22,7 +22,7 @@ FORMS = {None: "f16", "int8": "q8_0", "int4": "q4_0"}
 
 def hloserve(bundle: Path, chunks: np.ndarray, quantization: str | None) -> float:
     losses = []
-    with Session(bundle, SessionOptions(quantization=quantization)) as session:
+    with Session(bundle, SessionOptions(quantization=quantization, calibration="none")) as session:
         blocks = range(CHUNK // session.config.block_size)
         for ids in chunks.tolist():
             session.run([BatchRow(ids[: CHUNK // 2], 0, blocks, 0)])
