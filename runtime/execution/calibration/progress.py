@@ -6,9 +6,6 @@ import sys
 import time
 from typing import Self
 
-from rich.console import Console
-from rich.live import Live
-
 LOG_EVERY_S = 30
 
 logger = logging.getLogger(__name__)
@@ -19,6 +16,9 @@ class Progress:
 
     def __init__(self, total: float) -> None:
         """Work is in any unit that takes about the same time throughout."""
+        from rich.console import Console  # which a start that does not calibrate need not load
+        from rich.live import Live
+
         self._total, self.done, self._untimed = total, 0.0, 0.0
         self._started_s = time.monotonic()
         self._next_log_s = self._started_s + LOG_EVERY_S / 6
