@@ -29,8 +29,8 @@ OURS = {
     "int4": {"quantization": "int4", "calibration": "self"},
     "int4-none": {"quantization": "int4", "calibration": "none"},
 }
-GGUF = ("f16", "q4_k_m+i", "iq4_xs+i")
-ROWS = [*OURS, *GGUF[1:], *(f"llama.cpp-{type}" for type in GGUF)]
+GGUF = ("f16", "q8_0", "q4_k_m+i", "iq4_xs+i")
+ROWS = [*OURS, *GGUF[2:], *(f"llama.cpp-{type}" for type in GGUF)]
 TEXTS = ("prose", "code")
 
 
