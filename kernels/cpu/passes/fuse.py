@@ -102,8 +102,7 @@ def fold_residuals(module: mlir.Module) -> Outcome:
         if op.name != "stablehlo.add":
             continue
         for product, residual in (list(op.operands)[::-1], list(op.operands)):
-            makers = (_only_feeds(product, kind) for kind in (Op.LINEAR, Op.RMS_NORM))
-            call = next(filter(None, makers), None)
+            call = _only_feeds(product, Op.LINEAR, Op.RMS_NORM)
             if call and not call.has_residual:
                 call.op.move_before(op)
                 mlir.replace(op, call.update([*call.operands, residual]).op.results)
@@ -112,9 +111,9 @@ def fold_residuals(module: mlir.Module) -> Outcome:
     return outcome
 
 
-def _only_feeds(value: Value, kernel: Op) -> Call | None:
-    """The call that makes `value`, if it is of that kind and nothing else needs its result."""
-    return as_call(mlir.producer(value), kernel) if len(mlir.users(value)) == 1 else None
+def _only_feeds(value: Value, *kernels: Op) -> Call | None:
+    """The call that makes `value`, if it is of such a kind and nothing else needs its result."""
+    return as_call(mlir.producer(value), *kernels) if len(mlir.users(value)) == 1 else None
 
 
 def _before_reshapes(value: Value) -> Value:
