@@ -8,11 +8,13 @@ from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
+from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.server.guards import json_reply
 from hloserve.serving.server.retrieval.schemas import REQUESTS, RetrievalRequest
 from hloserve.serving.server.service import Service
 
-_FEW = 4  # values, whose reply takes less time than a thread takes to wake
+# A short body is tokenised, and a few values are written, in less time than a thread would cost.
+_SHORT_BODY_BYTES, _FEW_VALUES = 512, 4
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -32,11 +34,13 @@ def _add_route(app: FastAPI, service: Service, path: str, kind: type[RetrievalRe
 
 async def _answer(service: Service, request: Request, body: RetrievalRequest) -> bytes:
     model = service.check_model(body)
-    pending = await service.prepare(partial(body.start, service.llm), request)
+    start = partial(body.start, service.llm)
+    is_short = len(await request.body()) <= _SHORT_BODY_BYTES
+    pending = start(Preparation()) if is_short else await service.prepare(start, request)
     request.state.record.prompt_tokens = pending.num_tokens
     await asyncio.wrap_future(pending.future)
 
     def write() -> bytes:
         return to_json(body.reply(pending, model))
 
-    return write() if len(pending.token_ids) <= _FEW else await run_in_threadpool(write)
+    return write() if len(pending.token_ids) <= _FEW_VALUES else await run_in_threadpool(write)
