@@ -67,7 +67,7 @@ class Conversation:
 
 def run(values: flags.FlagValues) -> None:
     params = SamplingParams(**SAMPLING.given(values))
-    with load_llm(values, chat_template=values.chat_template) as llm:
+    with load_llm(values) as llm:
         llm.check_generates()
         if not llm.jobs.model.templates:
             raise HloserveError(

@@ -29,12 +29,12 @@ _HELP_WIDTH, _HELP_COLUMN = 100, 34
 class Command:
     usage: str
     summary: str
-    own_flags: tuple[Flag, ...] = ()
+    own_flags: tuple[Flag, ...]
     shared: tuple[Group, ...] = ()
     operand: Flag = defined.MODEL  # the flag that a bare argument sets
 
     def groups(self) -> tuple[Group, ...]:
-        return (Group("Flags", self.own_flags), *self.shared) if self.own_flags else ()
+        return (Group("Flags", self.own_flags), *self.shared)
 
 
 COMMANDS = {
@@ -48,7 +48,7 @@ COMMANDS = {
         "--model=M (--prompt=TEXT | --input=FILE.jsonl | < PROMPT)",
         "Answer one prompt, or a file of requests.",
         defined.GENERATE,
-        (SAMPLING, SESSION, IMAGES, ENGINE),
+        (SAMPLING, SESSION, IMAGES, ADAPTERS, ENGINE),
     ),
     "chat": Command(
         "--model=M", "Talk to a model in the terminal.", defined.CHAT, (SAMPLING, SESSION, ENGINE)

@@ -29,8 +29,8 @@ class Group:
     flags: tuple[Flag, ...]
 
     def given(self, values: FlagValues) -> dict[str, Any]:
-        """The group's flags that have a value."""
-        pairs = ((flag.name, values[flag.name].value) for flag in self.flags)
+        """Those of the group's flags that the command has, and that have a value."""
+        pairs = ((flag.name, values[flag.name].value) for flag in self.flags if flag.name in values)
         return {name: tuple(v) if isinstance(v, list) else v for name, v in pairs if v is not None}
 
 

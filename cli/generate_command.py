@@ -4,7 +4,7 @@ import sys
 
 from absl import flags
 
-from hloserve.cli.flags import IMAGES, SAMPLING
+from hloserve.cli.flags import SAMPLING
 from hloserve.cli.loading import framing, load_llm
 from hloserve.cli.terminal import show_reply
 from hloserve.common.errors import HloserveError
@@ -27,10 +27,12 @@ def run(values: flags.FlagValues) -> int:
         raise HloserveError(
             "--image goes with neither --raw nor --input; a line's messages hold its own"
         )
+    if values.lora_modules and not values.input:
+        raise HloserveError('--lora_modules goes with --input, where a line\'s "model" chooses one')
     params = SamplingParams(**SAMPLING.given(values))
     if values.input is None:
         text = values.prompt or _piped_prompt()
-        with load_llm(values, chat_template=values.chat_template, **IMAGES.given(values)) as llm:
+        with load_llm(values) as llm:
             frame = framing(llm, values.raw, values.system, values.image or ())
             show_reply(llm.stream(frame(text), params))
         return 0

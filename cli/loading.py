@@ -7,7 +7,7 @@ from typing import Any
 
 from absl import flags
 
-from hloserve.cli.flags import ENGINE, SESSION
+from hloserve.cli.flags import ADAPTERS, ENGINE, IMAGES, SESSION, TRANSFER
 from hloserve.serving.llm import LLM
 from hloserve.serving.prompt.prompts import Chat, Prompt
 
@@ -16,11 +16,11 @@ logger = logging.getLogger(__name__)
 
 def load_llm(values: flags.FlagValues, bundle: Path | None = None, **more: Any) -> LLM:
     """`bundle` is the model's, if the caller has found it already."""
-    return LLM(
-        bundle or values.model,
-        revision=None if bundle else values.revision,
-        **SESSION.given(values) | ENGINE.given(values) | more,
-    )
+    options: dict[str, Any] = {"chat_template": getattr(values, "chat_template", None)}
+    for group in (SESSION, ENGINE, IMAGES, ADAPTERS, TRANSFER):
+        options |= group.given(values)
+    revision = None if bundle else values.revision
+    return LLM(bundle or values.model, revision=revision, **options | more)
 
 
 def framing(

@@ -10,7 +10,7 @@ from typing import Any
 
 from absl import flags
 
-from hloserve.cli.flags import ADAPTERS, API_KEY_VARIABLE, IMAGES, SAMPLING_DEFAULTS, TRANSFER
+from hloserve.cli.flags import API_KEY_VARIABLE, SAMPLING_DEFAULTS
 from hloserve.cli.loading import load_llm
 from hloserve.cli.logs import log_for_an_operator
 from hloserve.common.errors import HloserveError
@@ -30,14 +30,7 @@ def run(values: flags.FlagValues) -> None:
     api_key = os.environ.get(API_KEY_VARIABLE) if values.api_key is None else values.api_key
     if api_key is not None and not (api_key := api_key.strip()):
         raise HloserveError(f"--api_key or ${API_KEY_VARIABLE} is empty; give a key, or unset it")
-    with (
-        Listener(values.host, values.port) as listener,
-        load_llm(
-            values,
-            chat_template=values.chat_template,
-            **IMAGES.given(values) | ADAPTERS.given(values) | TRANSFER.given(values),
-        ) as llm,
-    ):
+    with Listener(values.host, values.port) as listener, load_llm(values) as llm:
         from hloserve.cli.inspect_command import describe_running
         from hloserve.serving.server.app import AppOptions, create_app
 

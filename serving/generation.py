@@ -38,21 +38,18 @@ class Generation:
         preparation: Preparation,
     ) -> list[Job]:
         """Checks the whole batch, so that none of it starts if a part is refused."""
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(batch)
-        if len(each) != len(batch) or not all(isinstance(item, SamplingParams) for item in each):
+        params = SamplingParams() if params is None else params
+        each = _for_each(batch, "params", "SamplingParams", params)
+        if not all(isinstance(item, SamplingParams) for item in each):
             raise HloserveError(f"params must be one SamplingParams, or a list of {len(batch)}")
-        ranks = priority if isinstance(priority, Sequence) else [priority] * len(batch)
-        if len(ranks) != len(batch):
-            raise HloserveError(f"priority must be one whole number, or a list of {len(batch)}")
-        loras = lora if isinstance(lora, list | tuple) else [lora] * len(batch)
-        if len(loras) != len(batch):
-            raise HloserveError(f"lora must be one name, or a list of {len(batch)}")
+        ranks = _for_each(batch, "priority", "whole number", priority)
+        loras = _for_each(batch, "lora", "name", lora)
         preparation.reads_paths = True
-        build, jobs = functools.partial(self._jobs.build, preparation=preparation), []
+        build = functools.partial(self._jobs.build, cache_salt=cache_salt, preparation=preparation)
+        jobs = []
         for index, prompt in enumerate(batch):
             try:
-                job = build(prompt, each[index], cache_salt, priority=ranks[index])
-                jobs.append(job.with_lora(loras[index]))
+                jobs.append(build(prompt, each[index], priority=ranks[index], lora=loras[index]))
                 self.engine.check(jobs[-1].request)
             except HloserveError as error:
                 error.args = (f"prompts[{index}]: {error}",) if len(batch) > 1 else error.args
@@ -79,3 +76,12 @@ def as_batch(prompts: Any) -> list[Prompt]:
     if batch and isinstance(batch[0], Integral):
         return [batch]
     return [list(prompt) if isinstance(prompt, Iterator) else prompt for prompt in batch]
+
+
+def _for_each(batch: Sequence[Prompt], name: str, kind: str, given: Any) -> Sequence[Any]:
+    """One value for all prompts, or one for each."""
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return [given] * len(batch)
+    if len(given) != len(batch):
+        raise HloserveError(f"{name} must be one {kind}, or a list of {len(batch)}")
+    return given

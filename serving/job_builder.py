@@ -64,6 +64,7 @@ class JobBuilder:
         add_special_tokens: bool | None = None,
         *,
         priority: int = 0,
+        lora: str | None = None,
         preparation: Preparation | None = None,
     ) -> Job:
         """Prompts that are built with one `preparation` share all that their `params` cost."""
@@ -88,6 +89,7 @@ class JobBuilder:
             eos_token_ids=self._eos_ids,
             cache_salt=cache_salt,
             priority=priority,
+            lora=lora,
             tiles=tiles,
             bad_word_ids=shared.once(("bad_words", words), lambda: self._spellings(words, shared)),
             make_constraint=make_constraint,
@@ -147,7 +149,7 @@ class JobBuilder:
         tokenizer, layout = self.model.tokenizer, self.image_layout
         if not (layout and reply.images):
             return tokenizer.encode(text, add_special_tokens=add_special_tokens), reply, ()
-        if not preparation.may_compile:
+        if not preparation.may_be_slow:
             raise HasImages
         from hloserve.serving.images.reader import fill_slots, place_tiles, read_images
 

@@ -21,8 +21,8 @@ MAX_GRAMMAR_CHARS = 256 * 2**10
 MAX_LOGPROB_ENTRIES = 2**20  # in one HTTP reply: for all its prompts, and again for all its choices
 MAX_TOKENIZE_TOKENS = 2**17  # for /tokenize and /detokenize, if max_model_len is smaller
 MAX_STORED_BYTES = 256 * 2**20  # of all the responses that /v1/responses keeps
-MAX_MARKDOWN_CHARS = 2**15  # in one call of the page's; the rest of a reply shows as plain text
 MAX_STORED_S = 3600
+MAX_MARKDOWN_CHARS = 2**15  # in one call of the page's; the rest of a reply shows as plain text
 
 MAX_IMAGE_PIXELS = 2**26
 MAX_ASPECT_RATIO = 200

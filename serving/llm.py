@@ -67,6 +67,10 @@ class LLM:
         return isinstance(self._work, Generation)
 
     @property
+    def lora_names(self) -> list[str]:
+        return [adapter.name for adapter in self.session_options.lora_modules]
+
+    @property
     def session(self) -> "Session":
         return self.generation().session
 

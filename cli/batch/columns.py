@@ -41,7 +41,9 @@ def own_columns(line: Mapping[str, Any], reserved: Collection[str]) -> dict[str,
     return kept
 
 
-def read_request(line: Mapping[str, Any], defaults: Mapping[str, Any]) -> GenerationRequest:
+def read_request(
+    line: Mapping[str, Any], defaults: Mapping[str, Any], has_adapters: bool = False
+) -> GenerationRequest:
     fields = {name: value for name, value in _body(line).items() if value is not None}
     if misplaced := sorted(_beside_body(line).keys() & _FIELDS):
         raise HloserveError(f'{misplaced[0]} is beside "body", where it has no effect; move it in')
@@ -54,7 +56,8 @@ def read_request(line: Mapping[str, Any], defaults: Mapping[str, Any]) -> Genera
     for name in fields.keys() - kind.model_fields.keys():
         if name in _FIELDS:
             raise HloserveError(f'{name} has no effect with "{key}"; remove or rename it')
-        if meant := _misspelt_field(name, kind):
+        # With no adapters, a line's model changes nothing, so nothing is lost by misspelling it.
+        if (meant := _misspelt_field(name, kind)) and (has_adapters or meant != "model"):
             raise HloserveError(f"{name} is no field; write {meant}, or rename your own column")
     return _validated(kind, {**defaults, **fields, "stream": False})
 
@@ -100,12 +103,7 @@ def _misspelt_field(name: str, kind: type[GenerationRequest]) -> str | None:
     given = _letters(name)
     for slips, field in itertools.product(range(3), kind.model_fields):
         known = _letters(field)
-        # A line's model changes nothing, so nothing is lost by misspelling it.
-        if (
-            field != "model"
-            and slips <= _most_slips(given, known)
-            and _is_within(slips, given, known)
-        ):
+        if slips <= _most_slips(given, known) and _is_within(slips, given, known):
             return field
     return None
 

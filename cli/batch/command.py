@@ -11,7 +11,7 @@ from hloserve.cli.batch.identity import job_hash
 from hloserve.cli.batch.job import BatchJob
 from hloserve.cli.batch.lines import Line, open_input, read_lines
 from hloserve.cli.batch.output import Output
-from hloserve.cli.flags import IMAGES, SAMPLING
+from hloserve.cli.flags import SAMPLING
 from hloserve.cli.loading import framing, load_llm
 from hloserve.common.cache import Holder
 from hloserve.common.errors import HloserveError
@@ -42,10 +42,7 @@ def run_batch(values: flags.FlagValues) -> int:
         def start() -> tuple[Output, Iterator[Line], LLM]:
             bundle = resolve_bundle(values.model, values.block_size, values.revision)
             output, lines = resume(job_hash(bundle, values))
-            loading = load_llm(
-                values, bundle, chat_template=values.chat_template, **IMAGES.given(values)
-            )
-            return output, lines, stack.enter_context(loading)
+            return output, lines, stack.enter_context(load_llm(values, bundle))
 
         output, lines, llm = stack.enter_context(Holder()).load(start)
         output.begin()

@@ -7,7 +7,7 @@ from hloserve.common.errors import HloserveError
 from hloserve.serving.reply.reader import Job
 from hloserve.serving.server.generation.schemas import GenerationRequest
 from hloserve.serving.server.generation.writer import Writer
-from hloserve.serving.server.openai.formats import ChatFormat, CompletionFormat
+from hloserve.serving.server.openai.formats import ChatWriter, CompletionWriter
 from hloserve.serving.server.openai.schemas import ChatRequest, CompletionRequest
 from hloserve.serving.server.responses.formats import ResponseWriter
 from hloserve.serving.server.responses.schemas import ResponsesRequest
@@ -20,8 +20,8 @@ class Endpoint(NamedTuple):
 
 
 _ENDPOINTS = {
-    "/v1/chat/completions": Endpoint(ChatRequest, ChatFormat),
-    "/v1/completions": Endpoint(CompletionRequest, CompletionFormat),
+    "/v1/chat/completions": Endpoint(ChatRequest, ChatWriter),
+    "/v1/completions": Endpoint(CompletionRequest, CompletionWriter),
     "/v1/responses": Endpoint(ResponsesRequest, ResponseWriter),
 }
 

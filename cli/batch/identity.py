@@ -12,6 +12,7 @@ from hloserve.common.text_files import read_text
 from hloserve.hlo_tools.contract import ENCODING_FILE, IMAGE_LAYOUT_FILE, PROGRAM_FILES
 from hloserve.hlo_tools.manifest import Manifest, file_checksum
 from hloserve.hlo_tools.options import SessionOptions
+from hloserve.models.checkpoints.adapter_folders import read_adapters
 from hloserve.models.checkpoints.layout import TEXT_FILES
 from hloserve.serving.text.samples import with_samples
 
@@ -20,7 +21,7 @@ _DECIDING_FLAGS = ("max_tokens", "max_image_tokens", "quantization", "raw", "sys
 
 
 def job_hash(bundle: Path, values: flags.FlagValues) -> str:
-    """Of the model's contents and those flags, so it is the same under any path or host."""
+    """Of those flags and the contents of the model and adapters, so no path or host matters."""
     paths = (
         path
         for pattern in (*PROGRAM_FILES, *TEXT_FILES, ENCODING_FILE, IMAGE_LAYOUT_FILE)
@@ -36,6 +37,8 @@ def job_hash(bundle: Path, values: flags.FlagValues) -> str:
     options = SessionOptions(quantization=values.quantization, calibration=values.calibration)
     if options.calibrates:
         facts.append(with_samples(options, bundle).calibration or "self")
+    if values.lora_modules:
+        facts.append({each.name: each.digest.hex() for each in read_adapters(values.lora_modules)})
     return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
 

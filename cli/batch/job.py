@@ -27,7 +27,7 @@ from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.prompt.prompts import Prompt
 from hloserve.serving.reply.results import Choice, Logprob, Result
 from hloserve.serving.reply.stream import Stream
-from hloserve.serving.server.errors import failure_of, openai_shape
+from hloserve.serving.server.errors import CodedError, failure_of, openai_shape
 from hloserve.serving.server.generation.jobs import build_jobs
 from hloserve.serving.server.generation.schemas import GenerationRequest
 from hloserve.serving.server.generation.writer import Writer
@@ -94,11 +94,9 @@ class BatchJob:
             if retrieval := read_retrieval(fields, self._llm):
                 record |= await self._retrieve(retrieval, has_url(fields))
             elif has_url(fields):
-                record |= await self._post(
-                    read_request(fields, self._defaults), endpoint_of(fields)
-                )
+                record |= await self._post(self._request(fields), endpoint_of(fields))
             else:
-                record |= await self._generate(read_request(fields, self._defaults))
+                record |= await self._generate(self._request(fields))
             self._num_done += 1
         except (HloserveError, HTTPException) as error:
             failure = failure_of(error)
@@ -107,6 +105,18 @@ class BatchJob:
             record |= _response(failure.status, openai_shape(failure)) if has_url(fields) else {}
             self._num_failed += 1
         return record
+
+    def _request(self, fields: Mapping[str, Any]) -> GenerationRequest:
+        """With no adapters, `model` is only a label, so a file written for another server runs."""
+        adapters = self._llm.lora_names
+        body = read_request(fields, self._defaults, bool(adapters))
+        if adapters and body.model and body.model not in (known := (*adapters, self._model)):
+            message = f"model {body.model!r:.200} is not loaded; use one of {', '.join(known)}"
+            raise CodedError(404, "model_not_found", message)
+        return body
+
+    def _lora(self, body: GenerationRequest) -> str | None:
+        return body.model if body.model in self._llm.lora_names else None
 
     async def _retrieve(self, body: RetrievalRequest, is_posted: bool) -> dict[str, Any]:
         pending = await self._llm.lanes.run(partial(body.start, self._llm))
@@ -119,16 +129,21 @@ class BatchJob:
     async def _generate(self, body: GenerationRequest) -> dict[str, Any]:
         prompt, params = only_prompt(body, self._frame), body.sampling_params()
         results = await self._llm.generate_async(
-            [prompt], params, cache_salt=body.cache_salt, priority=body.priority
+            [prompt],
+            params,
+            cache_salt=body.cache_salt,
+            priority=body.priority,
+            lora=self._lora(body),
         )
         return _record(results)
 
     async def _post(self, body: GenerationRequest, endpoint: Endpoint) -> dict[str, Any]:
-        if body.num_prompts() * body.sampling_params().n > MAX_PROMPTS:
+        params = body.sampling_params()
+        if body.num_prompts() * params.n > MAX_PROMPTS:
             raise HloserveError(f"the line asks for over {MAX_PROMPTS:,} choices; split it")
 
         def start(preparation: Preparation) -> tuple[Stream, Writer]:
-            jobs = build_jobs(self._llm.jobs, body, body.sampling_params(), preparation)
+            jobs = build_jobs(self._llm.jobs, body, params, preparation, self._lora(body))
             writer = endpoint.make_writer(body, jobs, body.model or self._model)
             return self._llm.submit(jobs, whole=True, observer=writer.observe), writer
 

@@ -9,8 +9,6 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from hloserve.serving.text.detokenizer import unfinished_start
-
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 
@@ -23,6 +21,18 @@ class Unreadable(ValueError):
 def _any_of(tags: tuple[str, ...]) -> tuple[re.Pattern[str], int]:
     ordered = sorted(tags, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, ordered)) or "(?!)"), max(map(len, tags), default=0)
+
+
+def _unfinished_start(text: str, tags: tuple[str, ...]) -> int:
+    """Where the longest end of `text` that could grow into a tag starts; else `len(text)`."""
+    start = len(text)
+    for tag in tags:
+        index = text.find(tag[0], max(0, len(text) - len(tag) + 1), start)
+        while index >= 0 and not tag.startswith(text[index:]):
+            index = text.find(tag[0], index + 1, start)
+        if index >= 0:
+            start = index
+    return start
 
 
 class Cursor:
@@ -97,7 +107,7 @@ class Cursor:
             settled = len(self._text)
             if not self.has_ended:
                 tail = max(self._at, settled - longest)
-                settled = tail + unfinished_start(self._text[tail:], tags)
+                settled = tail + _unfinished_start(self._text[tail:], tags)
             match = pattern.search(self._text, self._at)
             if match and match.start() < settled:
                 put(self._advance(match.start()))

@@ -115,7 +115,7 @@ class GrammarCompiler:
         return matcher
 
     def _compile(self, grammar: str, preparation: Preparation) -> Matcher | str:
-        if not preparation.may_compile:
+        if not preparation.may_be_slow:
             raise NewGrammar
         try:
             grammar = self._trials.run(grammar, preparation.on_abandon)

@@ -32,7 +32,7 @@ class ChatTemplate:
         self._source, self._image_slot = source, image_slot
         self._tokenizer = tokenizer
         self._template = compile_template(source)
-        self._needs_parts = False
+        self._needs_parts = False  # while the next line renders its sample
         self._needs_parts = image_slot is not None and not self._shows_plain_content()
         self.conventions = find_conventions(lambda context: "".join(self._pieces(context)))
         controls = {

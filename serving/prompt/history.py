@@ -136,10 +136,9 @@ def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
         places = {str(call["id"]): place for place, call in enumerate(calls) if call["id"]}
         answers: list[list[Turn]] = [[] for _ in calls]
         for place, result in enumerate(results):
-            own = places.get(result.get("tool_call_id", ""), min(place, len(calls) - 1))
-            answers[own].append(result)
+            answered = places.get(result.get("tool_call_id", ""), min(place, len(calls) - 1))
+            answers[answered].append(result)
         for place, call in enumerate(calls):
-            yield ({"role": turn["role"], "content": ""} if place else turn) | {
-                "tool_calls": [call]
-            }
+            own = {"role": turn["role"], "content": ""} if place else turn
+            yield own | {"tool_calls": [call]}
             yield from answers[place]

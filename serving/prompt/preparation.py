@@ -18,8 +18,8 @@ class HasImages(Exception):
 class Preparation:
     """One request's. Its work runs on one thread at a time, and any thread may abandon it."""
 
-    def __init__(self, may_compile: bool = True) -> None:
-        self.may_compile = may_compile  # and to read images
+    def __init__(self, may_be_slow: bool = True) -> None:
+        self.may_be_slow = may_be_slow  # as compiling a grammar and reading images are
         self.reads_paths = False  # of images; never for a server's client
         self._wanted: Future[None] = Future()
         self._shared: dict[Hashable, Any] = {}
@@ -46,14 +46,14 @@ class Lanes:
     """Threads for preparation. Each slow kind of work queues apart, and so delays no other."""
 
     def __init__(self) -> None:
-        self._quick, self._large, self._compiling = map(ThreadPoolExecutor, (32, 2, 2))
-        self._images = ThreadPoolExecutor(4)
+        self._quick, self._large = ThreadPoolExecutor(32), ThreadPoolExecutor(2)
+        self._compiling, self._images = ThreadPoolExecutor(2), ThreadPoolExecutor(4)
 
     async def run(self, work: Callable[[Preparation], T], is_large: bool = False) -> T:
         """Cancelling this abandons the work. On a slower lane, `work` starts over."""
         import asyncio  # a blocking caller need not wait for this import
 
-        preparation = Preparation(may_compile=False)
+        preparation = Preparation(may_be_slow=False)
         lane = self._large if is_large else self._quick
         try:
             try:
@@ -62,7 +62,7 @@ class Lanes:
                 lane = self._compiling
             except HasImages:
                 lane = self._images
-            preparation.may_compile = True
+            preparation.may_be_slow = True
             return await asyncio.wrap_future(lane.submit(work, preparation))
         except asyncio.CancelledError:
             preparation.abandon()

@@ -1,8 +1,7 @@
 """Turns one choice's tokens into its text, reasoning and tool calls."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 from hloserve.runtime.requests.outputs import Output, TokenLogprobs
 from hloserve.runtime.requests.request import Request
@@ -26,9 +25,6 @@ class Job:
     thinking: Thinking = Thinking.OVER
     tools: ToolUse | None = None
     dialect: Dialect = field(default_factory=Dialect)
-
-    def with_lora(self, name: Any) -> "Job":
-        return self if name is None else replace(self, request=replace(self.request, lora=name))
 
 
 class ReplyText:

@@ -17,9 +17,8 @@ if TYPE_CHECKING:
 
 Observer = Callable[[int, Output], None]  # gets a prompt's index, on the engine's thread
 
-_LOGPROBS_PER_READ = (
-    2**12
-)  # so that a backlog is decoded in short turns, and stays compact till then
+# So that a backlog is decoded in short turns, and stays compact till then.
+_LOGPROBS_PER_READ = 2**12
 
 
 class Stream:

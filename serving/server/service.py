@@ -28,8 +28,6 @@ _LARGE_BODY_BYTES = 2**16
 
 @dataclass(frozen=True)
 class Service:
-    """What all requests share."""
-
     llm: LLM
     model_names: Sequence[str]
     admission: Admission
@@ -37,12 +35,8 @@ class Service:
     defaults: Defaults
 
     def __post_init__(self) -> None:
-        if shared := set(self.lora_names) & set(self.model_names):
+        if shared := set(self.llm.lora_names) & set(self.model_names):
             raise HloserveError(f"{min(shared)} names both the model and an adapter; rename one")
-
-    @property
-    def lora_names(self) -> list[str]:
-        return [adapter.name for adapter in self.llm.session_options.lora_modules]
 
     async def prepare(self, work: Callable[[Preparation], T], request: Request) -> T:
         """Runs `work` on a thread that suits the body's size."""
@@ -83,7 +77,7 @@ class Service:
 
     def check_model(self, body: ModelBody) -> str:
         """Returns the name to answer under."""
-        if body.model and body.model not in (*self.model_names, *self.lora_names):
+        if body.model and body.model not in (*self.model_names, *self.llm.lora_names):
             served = self.model_names[0]
             message = f"model {body.model!r:.200} is not served here; use {served!r}"
             raise CodedError(404, "model_not_found", message)

@@ -9,18 +9,6 @@ _MAX_CHARACTER_BYTES = 4
 _CONTINUING_BYTES = range(0x80, 0xC0)
 
 
-def unfinished_start(text: str, needles: Collection[str]) -> int:
-    """Where the longest end of `text` that could grow into a needle starts; else `len(text)`."""
-    start = len(text)
-    for needle in needles:
-        index = text.find(needle[0], max(0, len(text) - len(needle) + 1), start)
-        while index >= 0 and not needle.startswith(text[index:]):
-            index = text.find(needle[0], index + 1, start)
-        if index >= 0:
-            start = index
-    return start
-
-
 class Detokenizer:
     """Decodes token by token, holding back the bytes of a character until it is whole.
 

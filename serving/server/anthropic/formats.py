@@ -27,7 +27,7 @@ def error_shape(failure: Failure) -> Object:
     return {"type": "error", "error": {"type": kind, "message": lead + failure.message, **details}}
 
 
-class MessageFormat(BlockWriter):
+class MessageWriter(BlockWriter):
     def __init__(self, request: MessagesRequest, jobs: Sequence[Job], model: str) -> None:
         super().__init__(jobs)
         self._asked_tokens = request.max_tokens

@@ -48,7 +48,7 @@ class Answer(Response):
         service.check_alive()
         service.llm.check_generates()
         model = service.check_model(body)
-        self._lora = model if model in service.lora_names else None
+        self._lora = model if model in service.llm.lora_names else None
         self._service = service
         self._request = request
         self._record: Record = request.state.record
@@ -74,8 +74,8 @@ class Answer(Response):
 
     def _start(self, preparation: Preparation) -> tuple[Stream, Writer]:
         llm, measure = self._service.llm, self._service.metrics.observer()
-        jobs = build_jobs(llm.jobs, self._body, self._params, preparation, self._service.defaults)
-        jobs = [job.with_lora(self._lora) for job in jobs]
+        defaults = self._service.defaults
+        jobs = build_jobs(llm.jobs, self._body, self._params, preparation, self._lora, defaults)
         writer = self._make_writer(jobs)
 
         def observe(prompt_index: int, output: Output) -> None:

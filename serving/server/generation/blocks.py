@@ -21,7 +21,7 @@ class Block:
     call_id: str = ""
     name: str = ""
     parts: list[str] = field(default_factory=list)
-    is_cut: bool = False  # by the limit on tokens
+    is_cut: bool = False  # by the limit on tokens; a call never is, since it comes whole
 
     @property
     def text(self) -> str:
@@ -69,9 +69,7 @@ class BlockWriter(Writer):
             if not has_answer and (piece.finish_reason == "stop" or not self._blocks):
                 yield from self._open("text", None)  # an agent asks again until it has an answer
             last = self._blocks[-1]
-            last.is_cut = (
-                piece.finish_reason == "length" and last.kind != "call"
-            )  # calls come whole
+            last.is_cut = piece.finish_reason == "length" and last.kind != "call"
             yield from self._closed(last)
 
     def _add(self, kind: Kind, text: str, call: ToolCall | None = None) -> Iterator[Object]:

@@ -21,6 +21,7 @@ def build_jobs(
     body: GenerationRequest,
     params: SamplingParams,
     preparation: Preparation,
+    lora: str | None = None,
     defaults: Defaults = NO_DEFAULTS,
 ) -> list[Job]:
     params = params.with_defaults(defaults.sampling)
@@ -41,6 +42,7 @@ def build_jobs(
             body.cache_salt,
             body.add_special_tokens,
             priority=body.priority,
+            lora=lora,
             preparation=preparation,
         )
         length = len(job.request.prompt_token_ids)

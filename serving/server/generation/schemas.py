@@ -36,9 +36,7 @@ class JsonSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    schema_: Object | None = Field(
-        default=None, alias="schema"
-    )  # where llama.cpp and others take it
+    schema_: Object | None = Field(default=None, alias="schema")  # where llama.cpp has it
 
     def structure(self) -> Object | None:
         """A schema is enforced wherever it stands."""

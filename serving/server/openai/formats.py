@@ -18,7 +18,9 @@ from hloserve.serving.text.detokenizer import Detokenizer
 _DONE = b"data: [DONE]\n\n"
 
 
-class Format(Writer):
+class ChoicesWriter(Writer):
+    """What both endpoints share."""
+
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -115,7 +117,7 @@ class Format(Writer):
         }
 
 
-class ChatFormat(Format):
+class ChatWriter(ChoicesWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     _request: ChatRequest
 
@@ -153,7 +155,7 @@ class ChatFormat(Format):
         return {"token": self._token(entry), "logprob": entry.logprob, "bytes": list(entry.bytes)}
 
 
-class CompletionFormat(Format):
+class CompletionWriter(ChoicesWriter):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, request: ChoicesRequest, jobs: Sequence[Job], model: str) -> None:

@@ -10,7 +10,7 @@ from hloserve.common.errors import HloserveError
 from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.server.bodies import ModelBody, Object
 from hloserve.serving.server.generation.answer import Answer
-from hloserve.serving.server.openai.formats import ChatFormat, CompletionFormat
+from hloserve.serving.server.openai.formats import ChatWriter, CompletionWriter
 from hloserve.serving.server.openai.schemas import (
     ChatRequest,
     CompletionRequest,
@@ -32,21 +32,24 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request, body: ChatRequest) -> Response:
-        return Answer(service, request, body, ChatFormat)
+        return Answer(service, request, body, ChatWriter)
 
     @app.post("/v1/completions")
     async def completions(request: Request, body: CompletionRequest) -> Response:
-        return Answer(service, request, body, CompletionFormat)
+        return Answer(service, request, body, CompletionWriter)
+
+    def card_of(name: str) -> Object:
+        is_adapter = name in service.llm.lora_names
+        return {"id": name, **card} | ({"parent": service.model_names[0]} if is_adapter else {})
 
     @app.get("/v1/models")
     async def models() -> Object:
-        cards = [{"id": name, **card} for name in service.model_names]
-        cards += [{"id": name, **card, "parent": cards[0]["id"]} for name in service.lora_names]
-        return {"object": "list", "data": cards}
+        names = (*service.model_names, *service.llm.lora_names)
+        return {"object": "list", "data": list(map(card_of, names))}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Object:
-        return {"id": service.check_model(ModelBody(model=name)), **card}
+        return card_of(service.check_model(ModelBody(model=name)))
 
 
 def _add_tokenizer_routes(app: FastAPI, service: Service) -> None:

@@ -8,7 +8,7 @@ import pytest
 from hloserve import LLM, Chat, SamplingParams
 from hloserve.runtime.requests.outputs import Output, TokenLogprobs
 from hloserve.serving.reply.reader import ReplyReader
-from hloserve.serving.server.openai.formats import CompletionFormat
+from hloserve.serving.server.openai.formats import CompletionWriter
 from hloserve.serving.server.openai.schemas import CompletionRequest
 from tests.checkpoints import write_checkpoint
 from tests.serving.bundled import VOCAB_SIZE, job_for
@@ -52,7 +52,7 @@ def test_echo_and_offsets_keep_every_space_but_the_first(folder, prompt, echo, o
     reply = tuple(ids("▁a", "▁hi"))
     scores = [TokenLogprobs(i, -1.0, ()) for i in (*job.request.prompt_token_ids[1:], *reply)]
     output = Output(0, reply, tuple(scores[-2:]), tuple(scores[:-2]), finish_reason="stop")
-    form = CompletionFormat(CompletionRequest(prompt=prompt, echo=True), [job], "tiny")
+    form = CompletionWriter(CompletionRequest(prompt=prompt, echo=True), [job], "tiny")
     (choice,) = form.whole([ReplyReader(job, 0).read(output)])["choices"]
     assert (choice["text"], choice["logprobs"]["text_offset"]) == (echo + " a", offsets)
 
