@@ -11,11 +11,12 @@ import pytest
 
 from benchmarks.features.rig import WAYS
 from benchmarks.features.table import FEATURES
+from hloserve import LLM
 from hloserve.cli.arguments import expand_flagfiles
 from hloserve.cli.batch.columns import read_request
 from hloserve.cli.commands import COMMANDS, parse_flags
 from hloserve.cli.main import launch
-from tests.serving.processes import KEY, Server
+from tests.serving.server.fixtures import served_here
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -64,12 +65,10 @@ def test_the_readme_shows_real_output(capsys):
 @pytest.mark.slow
 def test_curl_examples_get_an_answer(tiny_bundle):
     assert commands("curl")
-    with Server(tiny_bundle, "--max_tokens=4") as server:
+    with LLM(tiny_bundle, num_blocks=64, max_tokens=4) as llm, served_here(llm) as server:
         for words in commands("curl"):
             words = [word.replace("http://127.0.0.1:8000", server.url) for word in words]
-            reply = subprocess.check_output(
-                ["curl", "-sf", "-H", f"Authorization: Bearer {KEY}", *words]
-            )
+            reply = subprocess.check_output(["curl", "-sf", *words])
             assert b'"choices"' in reply
 
 

@@ -7,6 +7,7 @@ import xxhash
 from absl import flags
 
 from hloserve.cli.flags import SAMPLING
+from hloserve.common.errors import HloserveError
 from hloserve.common.paths import user_path
 from hloserve.common.text_files import read_text
 from hloserve.hlo_tools.contract import ENCODING_FILE, IMAGE_LAYOUT_FILE, PROGRAM_FILES
@@ -30,7 +31,7 @@ def job_hash(bundle: Path, values: flags.FlagValues) -> str:
     facts: list[object] = [
         {path.name: file_checksum(path) for path in paths},
         Manifest.read(bundle).tensors or _weights_hash(bundle),
-        values.chat_template and read_text(user_path(values.chat_template)),
+        values.chat_template and _template_text(values.chat_template),
         SAMPLING.given(values),
         {name: values[name].value for name in _DECIDING_FLAGS if values[name].value},
     ]
@@ -40,6 +41,14 @@ def job_hash(bundle: Path, values: flags.FlagValues) -> str:
     if values.lora_modules:
         facts.append({each.name: each.digest.hex() for each in read_adapters(values.lora_modules)})
     return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
+
+
+def _template_text(given: str) -> str:
+    if (path := user_path(given)).is_fifo():
+        raise HloserveError(
+            f"--chat_template {given} is a pipe, and a batch job reads it twice; give a file"
+        )
+    return read_text(path)
 
 
 def _weights_hash(bundle: Path) -> str:

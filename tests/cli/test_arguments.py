@@ -1,3 +1,4 @@
+import logging
 from dataclasses import fields
 
 import pytest
@@ -70,6 +71,8 @@ def test_flag_file_that_includes_itself_is_refused(tmp_path):
         (["serve", "m", "--port=0", "--role=decode"], "HLOSERVE_KV_SECRET"),
         (["generate", "m", "--prompt=two", "words"], "quote"),
         (["generate", "m", "--prompt=a", "--input=b"], "--prompt"),
+        (["generate", "m", "--prompt=a", "--lora_modules=a=b"], "--lora_modules goes with --input"),
+        (["chat", "m", "--lora_modules=a=b"], "no flag --lora_modules"),
         (["serve", "m", "--top_p=2"], "top_p"),
         (["serve", "m", "--log_level=loud"], "log_level"),
         (["serve", "m", "--default_chat_template_kwargs=[]"], "JSON object"),
@@ -84,8 +87,10 @@ def test_flag_file_that_includes_itself_is_refused(tmp_path):
     ],
 )
 def test_bad_command_line_is_refused_by_name(run, arguments, named):
+    handlers = list(logging.root.handlers)
     with pytest.raises(HloserveError, match=named):
         run(*arguments)
+    assert logging.root.handlers == handlers
 
 
 @pytest.mark.parametrize("name", COMMANDS)

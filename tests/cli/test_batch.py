@@ -11,7 +11,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
-from hloserve import LLM, Chat, HloserveError, SamplingParams
+from hloserve import Chat, HloserveError, SamplingParams
 from hloserve.cli.batch import command
 from hloserve.cli.batch.columns import read_request
 from hloserve.cli.batch.lines import Line
@@ -21,12 +21,6 @@ from hloserve.models import resolve
 from tests.damage import flip_bit
 
 LINES = [{"prompt": f"Line {number}"} for number in range(1, 7)]
-
-
-@pytest.fixture(scope="module")
-def llm(tiny_bundle):
-    with LLM(tiny_bundle, num_blocks=64, max_tokens=4) as llm:
-        yield llm
 
 
 class Job:
@@ -170,6 +164,12 @@ def test_job_looks_for_its_model_once_more_only_if_the_bundle_is_damaged(
     monkeypatch.setattr(command, "load_llm", damaged_at_first)
     assert job("--num_blocks=64", "--max_tokens=4") == 0
     assert loads == [1, 2] and len(searches) == 2 and len(job.results()) == 6
+
+
+def test_template_in_a_pipe_is_refused_by_name(job, tmp_path):
+    job()
+    os.mkfifo(tmp_path / "pipe")
+    job.assert_refused("is a pipe", f"--chat_template={tmp_path / 'pipe'}")
 
 
 def test_two_jobs_cannot_share_an_output(job):

@@ -9,19 +9,14 @@ from contextlib import nullcontext
 
 import pytest
 
-from hloserve import LLM, Chat, HloserveError, SamplingParams
+from hloserve import Chat, HloserveError, SamplingParams
 from hloserve.cli.bench_command import Run
 from hloserve.common.cache import ArtifactCache, Holder
+from hloserve.kernels.cpu.peaks import Peaks
 
 FLAGS = ["--max_tokens=12", "--seed=3", "--ignore_eos", "--num_blocks=64"]
 PARAMS = SamplingParams(max_tokens=12, seed=3, ignore_eos=True)
 USER = {"role": "user", "content": "Hi"}
-
-
-@pytest.fixture(scope="module")
-def llm(tiny_bundle):
-    with LLM(tiny_bundle, num_blocks=64, max_tokens=12) as llm:
-        yield llm
 
 
 @pytest.fixture
@@ -170,7 +165,8 @@ def test_exported_bundle_is_inspected_with_the_flags(run, tiny_checkpoint, tmp_p
         run("inspect", tmp_path / "b", f"--dump={min((tmp_path / 'd').glob('*.mlir'))}")
 
 
-def test_bench_reports_speeds_percentiles_shares_and_kernels(run, tiny_bundle):
+def test_bench_reports_speeds_percentiles_shares_and_kernels(run, tiny_bundle, monkeypatch):
+    monkeypatch.setattr("hloserve.kernels.cpu.peaks.available_memory_bytes", lambda: 2**25)
     load = ["--prompt_tokens=40", "--max_tokens=12", "--concurrency=3", "--num_blocks=64"]
     report = json.loads(run("bench", tiny_bundle, *load, "--json", "--profile")[1])
     assert report["prefill_tokens_per_s"] > 0 < report["decode_tokens_per_s"]
@@ -181,8 +177,9 @@ def test_bench_reports_speeds_percentiles_shares_and_kernels(run, tiny_bundle):
 
 
 def test_bench_times_real_prompts_and_drafts_only_when_asked(
-    run, tiny_bundle, tmp_path, eager_drafts
+    run, tiny_bundle, tmp_path, eager_drafts, monkeypatch
 ):
+    monkeypatch.setattr("hloserve.cli.bench_command.measure_peaks", lambda _: Peaks(1, 1))
     (tmp_path / "in").write_text('"Hi"\n{"messages": [{"role": "user", "content": "Hello"}]}\n')
     command = ["bench", tiny_bundle, f"--input={tmp_path / 'in'}", *FLAGS, "--json"]
     plain, drafted = (json.loads(run(*command, *f)[1]) for f in ([], ["--speculative=self"]))

@@ -1,4 +1,4 @@
-"""The launcher as a process."""
+"""The launcher: what it imports, and how it refuses."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from hloserve import HloserveError
 from tests.checkpoints import write_checkpoint
 from tests.serving.processes import HLOSERVE
 
@@ -27,10 +28,25 @@ def launch(*arguments, python_flags=(), **environment):
 def assert_refused(result, named):
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
-    message = result.stderr[result.stderr.index("hloserve: ") :]
-    assert named in message
+    assert named in short(result.stderr[result.stderr.index("hloserve: ") :])
+
+
+def short(message):
     assert len(message.splitlines()) <= 8  # a line for each fault
     assert max(map(len, message.splitlines())) < 400
+    return message
+
+
+@pytest.fixture
+def refusal(run):
+    """The message that the launcher would print, without the cost of a process."""
+
+    def refusal(*arguments):
+        with pytest.raises(HloserveError) as raised:
+            run(*arguments)
+        return short(str(raised.value))
+
+    return refusal
 
 
 def imported_by(result):
@@ -55,29 +71,25 @@ def test_port_in_use_is_named(tiny_bundle):
         assert_refused(launch("serve", tiny_bundle, f"--port={port}"), f"port {port}")
 
 
-@pytest.mark.slow
-def test_unknown_architecture_is_named(tmp_path):
+def test_unknown_architecture_is_named(refusal, tmp_path):
     write_checkpoint(tmp_path, architectures=["MambaForCausalLM"], model_type="mamba")
-    assert_refused(launch("generate", tmp_path, "--prompt=Hi"), "amba")
+    assert "amba" in refusal("generate", tmp_path, "--prompt=Hi")
 
 
-@pytest.mark.slow
-def test_truncated_weights_are_named(tiny_bundle, tmp_path):
+def test_truncated_weights_are_named(refusal, tiny_bundle, tmp_path):
     bundle = shutil.copytree(tiny_bundle, tmp_path / "bundle")
     os.truncate(bundle / "weights.safetensors", 50_000)
-    assert_refused(launch("generate", bundle, "--prompt=Hi"), "weights.safetensors")
+    assert "weights.safetensors" in refusal("generate", bundle, "--prompt=Hi")
 
 
-@pytest.mark.slow
-def test_program_with_an_unresolved_role_is_named(tmp_path):
+def test_program_with_an_unresolved_role_is_named(refusal, tmp_path):
     (tmp_path / "program.mlir").write_text(PROGRAM_WITHOUT_ROLES)
-    assert_refused(launch("inspect", tmp_path / "program.mlir"), "input_ids")
+    assert "input_ids" in refusal("inspect", tmp_path / "program.mlir")
 
 
-@pytest.mark.slow
-def test_prompt_that_is_too_long_is_named(tiny_bundle):
-    result = launch("generate", tiny_bundle, "--num_blocks=64", "--prompt=" + "a" * 2000)
-    assert_refused(result, "max_model_len is 1,024")
+def test_prompt_that_is_too_long_is_named(refusal, tiny_bundle):
+    message = refusal("generate", tiny_bundle, "--num_blocks=64", "--prompt=" + "a" * 2000)
+    assert "max_model_len is 1,024" in message
 
 
 @pytest.mark.slow

@@ -1,3 +1,4 @@
+import json
 import shutil
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 from starlette.testclient import TestClient
 
 from hloserve import LLM, HloserveError, SamplingParams
+from hloserve.cli.main import launch
 from hloserve.runtime import Engine, EngineOptions, Session
 from hloserve.serving.server.app import AppOptions, create_app
 from tests.checkpoints import write_json
@@ -148,10 +150,35 @@ def test_a_request_chooses_an_adapter_as_its_model(llm):
     client = TestClient(create_app(llm, AppOptions(["tiny"], 8)))
     cards, reply = client.get("/v1/models").json(), client.post("/v1/completions", json=body)
     assert [card["id"] for card in cards["data"]] == ["tiny", "first", "second"]
+    assert client.get("/v1/models/second").json() == cards["data"][2]
     (expected,) = logprobs(llm.generate(PROMPT, PARAMS, lora="second"))
     assert reply.json()["choices"][0]["logprobs"]["token_logprobs"] == expected
     with pytest.raises(HloserveError, match="lora_modules has first, second"):
         llm.generate(PROMPT, lora="third")
+
+
+@pytest.mark.slow
+def test_a_batch_line_chooses_an_adapter_as_its_model(llm, tiny_bundle, adapters, tmp_path):
+    def run(**folders):
+        modules = ",".join(f"{name}={folder}" for name, folder in folders.items())
+        flags = SMALL | {"input": source, "output": target, "lora_modules": modules}
+        return launch(["generate", str(tiny_bundle), *(f"--{k}={v}" for k, v in flags.items())])
+
+    plain = {"prompt": PROMPT, "max_tokens": 4, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+    lines = [plain, plain | {"model": str(tiny_bundle)}, plain | {"model": "first"}]
+    lines += [{"url": "/v1/completions", "body": plain | {"model": "second"}}]
+    lines += [plain | {"model": "third"}, plain | {"modle": "first"}]
+    source, target = tmp_path / "in", tmp_path / "out"
+    source.write_text("\n".join(map(json.dumps, lines)))
+    assert run(**adapters) == 1
+    *results, unknown, misspelt = sorted(
+        map(json.loads, target.read_text().splitlines()), key=lambda result: result["line"]
+    )
+    expected = logprobs(llm.generate([PROMPT] * 4, PARAMS, lora=[None, None, "first", "second"]))
+    assert [[entry["logprob"] for entry in each["logprobs"]] for each in results] == expected
+    assert "use one of first, second" in unknown["error"] and "write model" in misspelt["error"]
+    with pytest.raises(HloserveError, match="another model or other flags"):
+        run(first=adapters["second"], second=adapters["first"])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 import json
+import re
+import runpy
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
-import openai
 import pytest
 from starlette.testclient import TestClient
 
@@ -13,19 +15,14 @@ from hloserve.models import ops, run_eagerly
 from hloserve.serving.prompt.preparation import Preparation
 from hloserve.serving.server.app import AppOptions, create_app
 from tests.encoders import WEIGHTS, export_own, own_step
-from tests.serving.processes import KEY, Server
+from tests.serving.server.fixtures import served_here
 
 TEXTS = ["zzz", "a cat", "", "cats and dogs " * 6]
 
 
 @pytest.fixture(scope="module")
-def bundle(tmp_path_factory):
-    return export_own(tmp_path_factory.mktemp("encoder"))
-
-
-@pytest.fixture(scope="module")
-def llm(bundle):
-    with LLM(bundle, max_num_seqs=4) as llm:
+def llm(embedder_bundle):
+    with LLM(embedder_bundle, max_num_seqs=4) as llm:
         yield llm
 
 
@@ -43,9 +40,9 @@ def test_an_embedder_of_ones_own_gives_the_same_bits_in_any_crowd(llm):
     assert crowds == [alone * count for count in range(8)]
 
 
-def test_an_embedder_cannot_draft(bundle, tiny_bundle):
+def test_an_embedder_cannot_draft(embedder_bundle, tiny_bundle):
     with pytest.raises(HloserveError, match="draft_model embeds or scores"):
-        LLM(tiny_bundle, draft_model=bundle)
+        LLM(tiny_bundle, draft_model=embedder_bundle)
 
 
 def test_a_query_passes_a_corpus_and_an_abandoned_corpus_stops(llm):
@@ -127,9 +124,9 @@ def test_a_batch_job_embeds_plain_lines_and_answers_posted_ones(llm):
 
 
 @pytest.mark.parametrize("option", [{"num_blocks": 9}, {"speculative": "ngram"}])
-def test_options_for_generating_are_refused(bundle, option):
+def test_options_for_generating_are_refused(embedder_bundle, option):
     with pytest.raises(HloserveError, match=f"{min(option)} is for a model that generates"):
-        LLM(bundle, **option)
+        LLM(embedder_bundle, **option)
 
 
 def test_a_step_with_caches_cannot_pool(tmp_path):
@@ -140,11 +137,18 @@ def test_a_step_with_caches_cannot_pool(tmp_path):
         export_own(tmp_path, step, kv_shapes=[(1, 8)], prompts=None)
 
 
+@pytest.mark.parametrize("texts", [TEXTS, TEXTS * 9], ids=["short", "long"])
+def test_the_openai_client_gets_the_same_bits(llm, texts):
+    with served_here(llm) as server:
+        reply = server.client.embeddings.create(model="tiny", input=texts)
+    assert [each.embedding for each in reply.data] == [r.embedding for r in llm.embed(texts)]
+    assert reply.usage.prompt_tokens == sum(len(text) + 2 for text in texts)
+
+
 @pytest.mark.slow
-def test_the_openai_client_gets_the_same_bits_from_a_real_server(bundle, llm):
-    with Server(bundle) as server:
-        client = openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key=KEY)
-        with client:
-            reply = client.embeddings.create(model="tiny", input=TEXTS)
-    assert [each.embedding for each in reply.data] == [r.embedding for r in llm.embed(TEXTS)]
-    assert reply.usage.prompt_tokens == sum(len(text) + 2 for text in TEXTS)
+def test_the_example_shows_the_three_best_passages(llm, monkeypatch, capsys):
+    with served_here(llm) as server:
+        monkeypatch.setattr("sys.argv", ["", "What is a block?", f"--url={server.url}/v1"])
+        runpy.run_path(str(Path(__file__).parents[2] / "examples/search_docs.py"))
+    found = re.findall(r"^(-?\d+\.\d\d) [\w-]+\.md$", capsys.readouterr().out, re.M)
+    assert len(found) == 3 and found == sorted(found, key=float, reverse=True)

@@ -116,7 +116,8 @@ FANNING = {f"d{i}": {"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}] * 400} for i in ra
         ("python", {"maximum": float("nan")}, "the tool 'get'"),
     ],
 )
-def test_schema_that_cannot_be_spelled_out_is_refused_by_name(row, value, named):
+def test_schema_that_cannot_be_spelled_out_is_refused_by_name(row, value, named, monkeypatch):
+    monkeypatch.setattr("hloserve.serving.limits.MAX_GRAMMAR_CHARS", 10_000)
     definitions = FANNING | {"d7": {"enum": list(range(999))}}
     parameters = {"properties": {"a": value}, "$defs": definitions}
     with pytest.raises(HloserveError, match=named):

@@ -19,7 +19,7 @@ from hloserve.serving.images.picture import Picture
 from tests.checkpoints import write_json
 from tests.serving.images.test_picture import claiming
 from tests.serving.server.fixtures import served_here
-from tests.towers import FIRST_ID, asking, data_url, file_of, picture, write_bundle
+from tests.towers import FIRST_ID, asking, data_url, file_of, picture
 
 PICTURE = picture()
 URL, FILE = data_url(PICTURE), file_of(PICTURE)
@@ -57,9 +57,8 @@ def host():
 
 
 @pytest.fixture(scope="module")
-def llm(tmp_path_factory, host):
-    bundle = write_bundle(tmp_path_factory.mktemp("tower"), "idefics3")
-    with LLM(bundle, allowed_media_domains=[host.name], **SMALL) as llm:
+def llm(tower_bundle, host):
+    with LLM(tower_bundle, allowed_media_domains=[host.name], **SMALL) as llm:
         yield llm
 
 

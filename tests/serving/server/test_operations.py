@@ -76,7 +76,7 @@ def test_punctuation_in_a_text_counts_toward_no_limit(server):
     assert server.call("/tokenize", body)[1]["tokens"] == [97]
 
 
-def test_usage_counts_the_drafts_that_the_engine_accepted(server):
+def test_usage_counts_the_drafts_that_the_engine_accepted(llm, eager_drafts):
     name = "vllm:spec_decode_num_accepted_tokens_total"
 
     def draft():
@@ -86,7 +86,8 @@ def test_usage_counts_the_drafts_that_the_engine_accepted(server):
         assert accepted == server.metric(name) - before
         return accepted
 
-    wait_until(draft)  # drafting pauses where it has not paid
+    with served_here(llm) as server:
+        wait_until(draft)  # drafting pauses where it has not paid
 
 
 def test_body_saved_with_a_byte_order_mark_is_read(server):
@@ -158,7 +159,7 @@ def test_flags_reach_the_server_and_sigterm_drains_it(scripted_bundle):
     flags = ["--max-tokens", "3", "--num_blocks=8", "--allowed_origins=http://page.test"]
     flags += ["--log_format=json", "--log_level=DEBUG", "--temperature=0"]
     flags += ["--default_chat_template_kwargs=" + json.dumps({"cue": WIDE})]
-    with Server(scripted_bundle, *flags, "--shutdown_timeout=3") as server:
+    with Server(scripted_bundle, *flags, "--shutdown_timeout=1") as server:
         greedy, unset, hot = (token_ids(server, temperature=t) for t in (0, None, 5))
         assert greedy == unset != hot
         assert (

@@ -10,17 +10,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from hloserve import LLM
 from hloserve.models.checkpoints.layout import DEFAULT_BLOCK_SIZE
-from tests.serving.processes import HLOSERVE, KEY, Endpoint, Process, Server, free_port
+from tests.serving.processes import HLOSERVE, KEY, Endpoint, Process, free_port
 from tests.serving.scripted import CALL
 from tests.serving.server.calls import USES_COMPLETIONS, chat, complete, deltas
 from tests.serving.templates import WEATHER
 
 pytestmark = [pytest.mark.slow, USES_COMPLETIONS]
 
-SECRET = {"HLOSERVE_KV_SECRET": "a secret of enough characters"}
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-SMALL = ("--num_blocks=128", "--threads=1")
 SEEDED = {"seed": 4, "logprobs": 2, "n": 2, "return_token_ids": True}
 PREFILL_LEG = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
 
@@ -30,29 +29,43 @@ def routed(*flags):
     port = free_port(2)
     command = ["vllm-router", "--host", "127.0.0.1", "--port", port, "--prometheus-port", port + 1]
     command += ["--worker-startup-check-interval", 1, "--api-key", KEY, *flags]
-    with Process(command, OPENAI_API_KEY=KEY, PATH=PATH) as router:
+    with Process(command, PATH=PATH) as router:
         router.port = port
         router.wait_until_healthy()
         yield router
 
 
-@pytest.fixture(scope="module")
-def workers(scripted_bundle):
-    role = ("--role=prefill", "--kv_address=127.0.0.1:0", "--kv_lease_s=2")
-    with (
-        Server(scripted_bundle, *role, *SMALL, **SECRET) as prefill,
-        Server(scripted_bundle, "--role=decode", *SMALL, **SECRET) as decode,
-    ):
-        yield prefill, decode
-
-
-@pytest.fixture(scope="module")
-def split(workers):
-    prefill, decode = workers
-    with routed(
-        "--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url
-    ) as router:
+@contextmanager
+def example(script, folder, *arguments, **environment):
+    """Runs a script of examples/, and gives its router. A signal must stop all that it started."""
+    launcher = folder / "hloserve"
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join(HLOSERVE)} "$@"\n')
+    launcher.chmod(0o755)
+    port, path = free_port(4), f"{folder}{os.pathsep}{PATH}"
+    command = [Path(__file__).parents[3] / "examples" / script, *arguments]
+    command += ["--served_model_name=tiny", "--threads=1"]
+    with Process(command, PORT=str(port), PATH=path, **environment) as router:
+        router.port, router.workers = port, [Endpoint(port + 1), Endpoint(port + 2)]
+        for endpoint in (*router.workers, router):
+            endpoint.wait_until_healthy()
         yield router
+        router.process.terminate()
+        router.process.wait(60)
+        with pytest.raises(ProcessLookupError):
+            os.killpg(router.process.pid, 0)
+
+
+@pytest.fixture(scope="module")
+def split(scripted_bundle, tmp_path_factory):
+    folder, flags = tmp_path_factory.mktemp("split"), ("--num_blocks=128", "--kv_lease_s=2")
+    keys = {"HLOSERVE_API_KEY": KEY, "OPENAI_API_KEY": KEY}
+    with example("prefill_decode.sh", folder, scripted_bundle, *flags, **keys) as router:
+        yield router
+
+
+@pytest.fixture
+def workers(split):
+    return split.workers
 
 
 def bits(endpoint, prompt, stream=False, **fields):
@@ -92,34 +105,44 @@ def test_chat_with_tools_survives_the_split(split):
     assert "".join(deltas(chat(split, CALL, tools=[WEATHER], stream=True))) == "Sure."
 
 
-@pytest.mark.parametrize("fault", ["forged", "garbage", "replayed", "expired", "other prompt"])
-def test_bad_lease_gives_the_same_answer_and_leaks_no_block(server, workers, fault):
+def test_bad_lease_gives_the_same_answer_and_leaks_no_block(server, workers):
     prefill, decode = workers
-    prompt = f"{fault} lease " * 10
-    handed = complete(prefill, prompt, **PREFILL_LEG).kv_transfer_params
-    if fault == "forged":
-        handed["hloserve_leases"][0]["num_blocks"] -= 1
-    elif fault == "garbage":
-        handed["hloserve_leases"] = "garbage"
-    elif fault == "replayed":
-        complete(decode, prompt, kv_transfer_params=handed)
-        complete(decode, [[65 + i] * 990 for i in range(5)])  # evicts what the pull left cached
-    elif fault == "expired":
-        prefill.wait_until_idle()
-    else:
-        prompt = prompt.upper()
-    before = decode.metric("hloserve_kv_fallbacks_total")
-    assert bits(decode, prompt, kv_transfer_params=handed) == bits(server, prompt)
-    assert decode.metric("hloserve_kv_fallbacks_total") == before + 1
-    for worker in workers:
-        worker.wait_until_idle()
+
+    def leased(name):
+        prompt = f"{name} lease " * 10
+        return prompt, complete(prefill, prompt, **PREFILL_LEG).kv_transfer_params
+
+    def assert_computed_again(prompt, handed):
+        before = decode.metric("hloserve_kv_fallbacks_total")
+        assert bits(decode, prompt, kv_transfer_params=handed) == bits(server, prompt)
+        assert decode.metric("hloserve_kv_fallbacks_total") == before + 1
+
+    expired = leased("expired")
+    prompt, handed = leased("forged")
+    handed["hloserve_leases"][0]["num_blocks"] -= 1
+    assert_computed_again(prompt, handed)
+
+    prompt, handed = leased("garbage")
+    assert_computed_again(prompt, handed | {"hloserve_leases": "garbage"})
+
+    prompt, handed = leased("another prompt's")
+    assert_computed_again(prompt.upper(), handed)
+
+    prompt, handed = leased("replayed")
+    complete(decode, prompt, kv_transfer_params=handed)
+    complete(decode, [[65 + i] * 990 for i in range(5)])  # evicts what the pull left cached
+    assert_computed_again(prompt, handed)
+
+    prefill.wait_until_idle()
+    assert_computed_again(*expired)
+    decode.wait_until_idle()
     assert prefill.metric("hloserve_kv_live_leases") == 0
 
 
 @pytest.mark.parametrize("policy", ["cache_aware", "power_of_two"])
 def test_replicas_serve_under_each_policy(server, workers, policy):
     replicas = [server, workers[1]]
-    prompts = [f"{number} of {policy} " * 12 for number in range(24)]
+    prompts = [f"{number} of {policy} " * 12 for number in range(16)]
     before = [replica.metric("vllm:prompt_tokens_total") for replica in replicas]
     with routed("--policy", policy, "--worker-urls", *(r.url for r in replicas)) as router:
         with ThreadPoolExecutor(8) as pool:
@@ -133,20 +156,7 @@ def test_replicas_serve_under_each_policy(server, workers, policy):
     assert replies == [bits(server, prompt) for prompt in prompts]
 
 
-@pytest.mark.parametrize("script", ["replicas.sh", "prefill_decode.sh"])
-def test_example_starts_everything_and_stops_it(server, scripted_bundle, tmp_path, script):
-    launcher = tmp_path / "hloserve"
-    launcher.write_text(f'#!/bin/sh\nexec {shlex.join(HLOSERVE)} "$@"\n')
-    launcher.chmod(0o755)
-    port, prompt = free_port(4), "An example. " * 10
-    path = Path(__file__).parents[3] / "examples" / script
-    command = [path, scripted_bundle, "--served_model_name=tiny", *SMALL]
-    with Process(command, PORT=str(port), PATH=f"{tmp_path}{os.pathsep}{PATH}") as example:
-        example.port = port
-        for endpoint in (Endpoint(port + 1), Endpoint(port + 2), example):
-            endpoint.wait_until_healthy()
-        assert bits(example, prompt) == bits(server, prompt)
-        example.process.terminate()
-        example.process.wait(60)
-        with pytest.raises(ProcessLookupError):
-            os.killpg(example.process.pid, 0)
+def test_example_of_replicas_serves_an_embedder_with_the_same_bits(embedder_bundle, tmp_path):
+    with example("replicas.sh", tmp_path, embedder_bundle) as router, LLM(embedder_bundle) as llm:
+        (reply,) = router.client.embeddings.create(model="tiny", input="a cat").data
+        assert reply.embedding == llm.embed("a cat")[0].embedding

@@ -9,11 +9,11 @@ from hloserve import LLM
 from hloserve.serving.limits import MAX_MARKDOWN_CHARS
 from hloserve.serving.server.page.markdown import markdown_tree
 from hloserve.serving.server.page.routes import FILES
-from tests.serving.processes import KEY, Server, wait_until
+from tests.serving.processes import KEY, wait_until
 from tests.serving.scripted import ANSWER, THINK, THOUGHT
 from tests.serving.server.fixtures import served_here
 from tests.serving.server.page.browser import ENTER, ESCAPE, SHIFT, chromium
-from tests.towers import file_of, picture, write_bundle
+from tests.towers import file_of, picture
 
 MARKUP = """\
 # Plan
@@ -38,16 +38,8 @@ def test_files_need_no_key_and_have_a_policy_but_the_pages_data_does(server):
 
 def test_markup_in_a_reply_stays_text():
     shown = json.dumps(markdown_tree(MARKUP))
-    assert set(re.findall(r'\["(\w+)", \{', shown)) == {
-        "h1",
-        "ul",
-        "li",
-        "strong",
-        "code",
-        "br",
-        "p",
-        "a",
-    }
+    tags = set(re.findall(r'\["(\w+)", \{', shown))
+    assert tags == {"h1", "ul", "li", "strong", "code", "br", "p", "a"}
     assert re.findall(r'"href": "(.*?)"', shown) == ["https://page.test/"]
 
 
@@ -58,15 +50,13 @@ def test_deep_and_long_markdown_loses_no_text(server):
 
 
 @pytest.fixture(scope="module")
-def page(scripted_bundle):
+def page(server):
     """A browser that has given the key, after a wrong one."""
-    cue = "--default_chat_template_kwargs=" + json.dumps({"cue": THINK})
     with (
         tempfile.TemporaryDirectory() as folder,  # a short path, for Chromium's socket
         chromium(folder) as browser,
-        Server(scripted_bundle, cue, "--num_blocks=128") as browser.server,
     ):
-        browser.do("/url", url=browser.server.url)
+        browser.do("/url", url=server.url)
         browser.type("dialog[open] #key", f"wrong{ENTER}")
         wait_until(lambda: "refused" in browser.texts("dialog[open] #key-reason")[0])
         browser.type("#key", KEY + ENTER)
@@ -78,6 +68,7 @@ def page(scripted_bundle):
 def chat(page):
     page.do("/refresh")
     page.click("#chat-tab")
+    replace_requests(page, {"chat_template_kwargs": {"cue": THINK}})
     return page
 
 
@@ -112,13 +103,13 @@ def test_reply_streams_with_folded_reasoning_and_figures_and_can_be_retried(chat
 
 
 @pytest.mark.slow
-def test_models_markup_runs_and_loads_nothing(chat):
+def test_models_markup_runs_and_loads_nothing(chat, server):
     replace_requests(chat, {"guided_choice": [MARKUP]})
     chat.type("#message", f"<b>Hi</b>{ENTER}")
     assert chat.texts(f"{DONE} .answer li strong") == ["bold"]
     assert "<script>" in chat.texts(".answer")[0] and chat.texts(".question") == ["<b>Hi</b>"]
     loaded = chat.evaluate('performance.getEntriesByType("resource").map((each) => each.name)')
-    assert all(re.match(rf"{chat.server.url}/(page|v1)/", url) for url in loaded)
+    assert all(re.match(rf"{server.url}/(page|v1)/", url) for url in loaded)
     assert chat.evaluate("document.title") == "hloserve"
     assert [
         line for line in chat.do("/se/log", type="browser") if line["source"] != "network"
@@ -126,40 +117,45 @@ def test_models_markup_runs_and_loads_nothing(chat):
 
 
 @pytest.mark.slow
-def test_escape_stops_the_reply_and_its_work(chat):
+def test_escape_stops_the_reply_and_its_work(chat, server):
+    left = "/v1/chat/completions status=499"
+    before = server.log().count(left)
     replace_requests(chat, {"ignore_eos": True, "n": 128})
     chat.type("#message", f"Hi{ENTER}")
     chat.texts(".answer p")
     chat.type("#message", ESCAPE)
     assert chat.texts(f"{DONE} .note")[0].endswith("stopped")
-    wait_until(lambda: "completions status=499" in chat.server.log())
+    wait_until(lambda: server.log().count(left) > before)
+    server.wait_until_idle()
 
 
 @pytest.mark.slow
-def test_model_tab_shows_the_passes_and_the_live_pool_and_fits_a_phone(chat):
+def test_model_tab_shows_the_passes_and_the_live_pool_and_fits_a_phone(chat, server):
     size = {"width": 360, "height": 640, "deviceScaleFactor": 1, "mobile": True}
     chat.do("/goog/cdp/execute", cmd="Emulation.setDeviceMetricsOverride", params=size)
     chat.click("#model-tab")
     assert {"lower_to_kernels", "same_bits", "block_tables"} <= set(chat.texts("#report dt"))
     assert chat.texts("#pool dd")[0] == "0 of 128"
     endless = {"prompt": "a", "n": 128, "max_tokens": 1000, "ignore_eos": True}
-    with closing(chat.server.send("/v1/completions", endless)):
+    with closing(server.send("/v1/completions", endless)):
         wait_until(lambda: chat.texts("#pool dd")[0] != "0 of 128")
+    server.wait_until_idle()
     for tab in ("model", "chat"):
         chat.click(f"#{tab}-tab")
         assert chat.evaluate(f"document.getElementById('{tab}-view').scrollWidth") <= 360
 
 
 @pytest.mark.slow
-def test_images_are_attached_removed_and_sent_again_with_the_next_question(page, tmp_path):
+def test_images_are_attached_removed_and_sent_again_with_the_next_question(
+    page, server, tower_bundle, tmp_path
+):
     assert page.evaluate("document.getElementById('attach').hidden")  # this model reads none
     files = {"small.png": file_of(picture()), "note.png": b"text"}
     files["large.bmp"] = file_of(picture(2400, 400), "BMP")
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
-    bundle = write_bundle(tmp_path, "idefics3")
     with (
-        LLM(bundle, num_blocks=64, max_tokens=3, speculative="off") as llm,
+        LLM(tower_bundle, num_blocks=64, max_tokens=3, speculative="off") as llm,
         served_here(llm) as own,
     ):
         page.do("/url", url=own.url)
@@ -175,4 +171,4 @@ def test_images_are_attached_removed_and_sent_again_with_the_next_question(page,
         page.type("#message", f"And?{ENTER}")
         wait_until(lambda: len(page.texts('article[aria-busy="false"]')) == 2)
         assert llm.engine.stats().cached_tokens > 9 * (10 + 4)
-    page.do("/url", url=page.server.url)
+    page.do("/url", url=server.url)
