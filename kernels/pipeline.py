@@ -16,8 +16,9 @@ from hloserve.hlo_tools.signature import TensorType
 from hloserve.kernels.accelerator.lower import lower_for_accelerator
 from hloserve.kernels.cpu.library import Library, best_library
 from hloserve.kernels.cpu.passes import fuse
+from hloserve.kernels.cpu.passes.forms import compress_weights, quantize_weights, split_head
 from hloserve.kernels.cpu.passes.lower import lower_to_kernels
-from hloserve.kernels.cpu.passes.pack import compress_weights, pack_weights, quantize_weights
+from hloserve.kernels.cpu.passes.pack import pack_weights
 from hloserve.kernels.cpu.passes.recipes import FittedRows
 from hloserve.kernels.cpu.passes.recognize import recognize_ops
 from hloserve.kernels.cpu.passes.rows import compile_rows
@@ -107,6 +108,7 @@ def _cpu_passes(options: SessionOptions, library: Library, fitted: FittedRows | 
     assert options.threads is not None
     return [
         *passes,
+        Pass("split_head", split_head),
         Pass("compile_rows", partial(compile_rows, library=library)),
         Pass(
             "pack_weights",

@@ -11,7 +11,7 @@ from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.passes.pipeline import Pass, run_pipeline
 from hloserve.hlo_tools.signature import Parameter, TensorType
 from hloserve.kernels.cpu.library import Codec, load_library
-from hloserve.kernels.cpu.passes.pack import set_codecs
+from hloserve.kernels.cpu.passes.forms import set_codecs
 from hloserve.kernels.pipeline import build_pipeline
 from hloserve.runtime.execution import pjrt
 from tests import quick_jit  # noqa: F401 (`make test-arm` leaves out tests/conftest.py)
@@ -30,7 +30,7 @@ class Kernel:
         passes = build_pipeline(options, types, load_library(build))
         if options.quantization:  # the real pass keeps a lone matrix, as a head, in 8 bits
             codec = Codec[options.quantization.upper()]
-            passes[-3] = Pass(
+            passes[-4] = Pass(
                 "quantize_weights", lambda module: set_codecs(module, lambda _: codec)
             )
         self.rewritten = run_pipeline(_program(mark, types), passes)

@@ -3,8 +3,6 @@
 // groups are long, `Part(i, side)` gives one such vector, and the caller moves `data` on.
 #pragma once
 
-#include <array>
-
 #include "weights.h"
 
 namespace hloserve {
@@ -18,7 +16,7 @@ struct Reader {
   static constexpr bool kQuantized = kGroupInputs > kFloatGroup, kStored = false;
   const uint8_t* data;
 
-  HLOSERVE_INLINE void Open(const uint8_t* panel) { data = panel; }
+  HLOSERVE_INLINE void Open(const Matrix& matrix, int64_t panel) { data = matrix.panel(panel); }
   HLOSERVE_INLINE int64_t BytesOf(int64_t groups) const { return groups * kGroupBytes; }
   template <class T>
   HLOSERVE_INLINE T At(int index) const {
@@ -70,7 +68,8 @@ struct LosslessReader : Reader<kFloatGroup, 3> {
   const Escape* escape;
   uintptr_t escape_at;  // the address of its group
 
-  HLOSERVE_INLINE void Open(const uint8_t* panel) {
+  HLOSERVE_INLINE void Open(const Matrix& matrix, int64_t index) {
+    const uint8_t* panel = matrix.panel(index);
     table = Load<Bytes>(panel);
     data = panel + Load<int64_t>(panel + kVectorBytes);
     escape = reinterpret_cast<const Escape*>(panel + kEscapesAt);
@@ -121,20 +120,16 @@ struct ByteReader : QuantReader<kLargest, 33> {
 };
 using Int8Reader = ByteReader<128>;
 
-// Lloyd's algorithm on groups of 64 normal values, each scaled so that its largest is near -32.
-constexpr std::array<int8_t, 16> kInt4Levels = {-32, -24, -19, -15, -11, -8, -5, -2,
-                                                1,   4,   7,   10,  13,  17, 22, 27};
-
 struct Int4Reader : QuantReader<32, 17> {
   using Expanded = ByteReader<kLargest>;
+  Bytes table;
+
+  HLOSERVE_INLINE void Open(const Matrix& matrix, int64_t panel) {
+    data = matrix.panel(panel), table = LoadTable(matrix.levels.data()) + uint8_t(kOffset);
+  }
   HLOSERVE_INLINE Bytes Part(int i, int side) const {
-    static constexpr auto kTable = [] {
-      std::array<uint8_t, kVectorBytes> table;
-      for (int i = 0; i < kVectorBytes; ++i) table[i] = kInt4Levels[i % 16] + kOffset;
-      return table;
-    }();
     Bytes both = At<Bytes>(1 + i);
-    return Lookup(Load<Bytes>(kTable.data()), side ? HighNibbles(both) : LowNibbles(both));
+    return Lookup(table, side ? HighNibbles(both) : LowNibbles(both));
   }
 };
 

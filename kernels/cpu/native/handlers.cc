@@ -8,6 +8,7 @@
 #include "low_rank.h"
 #include "parallel.h"
 #include "profile.h"
+#include "split.h"
 #include "state.h"
 #include "system.h"
 
@@ -16,6 +17,14 @@ namespace {
 
 void ForRows(const Call& call, int64_t work_per_row, const auto& body) {
   ParallelFor(ThreadsFor(call.threads, call.rows * work_per_row), call.rows, body);
+}
+
+// The low halves of a split matrix are the entry after it. Null if it is whole.
+const Matrix* LowHalves(const Call& call, const Matrix& high) {
+  if (!call.integer("split")) return nullptr;
+  const Matrix& low = call.weights.matrix(call.integer("matrix") + 1, high.inputs);
+  Require(low.outputs == high.outputs, "a split matrix's halves differ in shape");
+  return &low;
 }
 
 // (x, adapter ids if it has terms, optional residual)
@@ -44,6 +53,7 @@ void linear(const Call& call) {
                  op, call.threads);
   }
   Run({&op, 1}, call.threads);
+  if (const Matrix* low = LowHalves(call, matrix)) Refine(op, *low, call.threads);
 }
 
 // (x), with a matrix for each head.
@@ -71,11 +81,13 @@ void embedding(const Call& call) {
   auto ids = call.Rows(call.operand<int32_t>(0), 1);
   auto out = call.Rows(call.result(0));
   const Matrix& matrix = call.weights.matrix(call.integer("matrix"), out.width());
+  const Matrix* low = LowHalves(call, matrix);
   bool clamps = call.integer("clamp");
   ForRows(call, out.width() * kLanes, [&](int64_t row) {
     int64_t output = std::clamp<int64_t>(ids.data[row], 0, matrix.outputs - 1);
-    if (clamps || output == ids.data[row]) return ReadOutput(matrix, output, out.row(row));
-    std::fill_n(out.row(row), out.width(), NAN);
+    ReadOutput(matrix, output, out.row(row));
+    if (low) AddOutput(*low, output, out.row(row));
+    if (!clamps && output != ids.data[row]) std::fill_n(out.row(row), out.width(), NAN);
   });
 }
 

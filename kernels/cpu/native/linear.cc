@@ -45,9 +45,7 @@ void Prepare(const Work& work, int64_t tile) {
   float* row = scratch.Get<float>(depth);
   std::fill(row + inputs, row + depth, 0.f);
   for (int r = 0; r < rows; ++r) {
-    int64_t index = op.x_rows ? op.x_rows[first + r] : first + r;
-    const float* x = op.x + index * op.x_stride;
-    if (op.norm || inputs < depth) RmsNorm(std::exchange(x, row), op.norm, op.epsilon, inputs, row);
+    const float* x = op.norm || inputs < depth ? op.CopyInput(first + r, row) : op.input(first + r);
     Inputs<R>* out = static_cast<Inputs<R>*>(work.inputs) + first * groups + r;
     for (int64_t g = 0; g < groups; ++g) Convert<R>(x + g * R::kGroup, out[g * rows]);
   }
@@ -85,21 +83,21 @@ void Finish(const Linear& op, int64_t panel, int64_t first_row, int rows, const 
 template <class R, int kRows>
 void MultiplyStreaming(const Work& work, int64_t task) {
   constexpr int kStreams = StreamsFor(kRows);
-  const Matrix& matrix = work.op.matrix;
+  const Linear& op = work.op;
   uint32_t steps = uint32_t(work.num_tasks) / uint32_t(work.shares), share = uint32_t(task) / steps;
-  int64_t panels = matrix.num_panels(), first = panels * share / work.shares + task - share * steps;
+  int64_t panels = op.num_panels(), first = panels * share / work.shares + task - share * steps;
   int streams = CeilDiv(panels * (share + 1) / work.shares - first, steps);
   if (streams <= 0) return;
   R readers[kStreams];
   // Spare streams repeat the last one, which costs no reading.
   for (int s = 0; s < kStreams; ++s)
-    readers[s].Open(matrix.panel(first + std::min(s, streams - 1) * steps));
+    readers[s].Open(op.matrix, op.panel(first + std::min(s, streams - 1) * steps));
   Floats sums[kStreams][kRows * 2] = {};
   using Ahead =
       std::conditional_t<R::kQuantized && !R::kStored && (kStreams > 1), Unaided, Streaming>;
   MultiplyTile<R, kRows, kStreams>(readers, static_cast<const Inputs<R>*>(work.inputs),
-                                   matrix.depth() / R::kGroup, Ahead(kStreams), sums[0]);
-  for (int s = 0; s < streams; ++s) Finish(work.op, first + s * steps, 0, kRows, sums[s]);
+                                   op.matrix.depth() / R::kGroup, Ahead(kStreams), sums[0]);
+  for (int s = 0; s < streams; ++s) Finish(op, op.panel(first + s * steps), 0, kRows, sums[s]);
 }
 
 // Results lie far apart, so each row's are a miss that the arithmetic can hide.
@@ -128,7 +126,7 @@ void MultiplyCached(const Work& work, int64_t task) {
   int64_t first = panels * task / work.num_tasks;
   int64_t count = panels * (task + 1) / work.num_tasks - first;
   R readers[kMaxPanels];
-  for (int p = 0; p < count; ++p) readers[p].Open(op.matrix.panel(first + p));
+  for (int p = 0; p < count; ++p) readers[p].Open(op.matrix, first + p);
   Floats* all_sums = sums_memory.Get<Floats>(count * op.rows * 2);
   auto* block = weights_memory.Get<uint8_t>(kBlockInputs / R::kGroup * Expanded::kGroupBytes);
   Tiling tiles = work.tiles, blocks(groups, kBlockInputs / R::kGroup);
@@ -153,7 +151,7 @@ void MultiplyCached(const Work& work, int64_t task) {
                                                            block);
       } else {
         Expanded expanded;
-        expanded.Open(weights);
+        expanded.data = weights;
         WithConstant<kTileRows<Expanded>>(rows, [&]<int kRows>() {
           MultiplyTile<Expanded, kRows, 1>(&expanded, x, size, ahead, sums);
         });
@@ -169,7 +167,7 @@ void MultiplyCached(const Work& work, int64_t task) {
 template <class R>
 Work Plan(const Linear& op, int threads) {
   using Expanded = typename R::Expanded;
-  int64_t panels = op.matrix.num_panels();
+  int64_t panels = op.num_panels();
   int64_t bytes = RoundUp(op.rows * op.matrix.depth() / R::kGroup * sizeof(Inputs<R>), kCacheLine);
   if (op.rows > kTileRows<R>) {
     int64_t most = bytes > kCachedInputBytes ? kMaxPanels : 1;
@@ -214,7 +212,7 @@ void Run(std::span<const Linear> ops, int threads) {
                [&]<class R>() { works.push_back(Plan<R>(op, CeilDiv(threads, ops.size()))); });
     input_bytes += works.back().input_bytes;
     num_inputs += op.rows * op.matrix.depth();
-    bytes_read += op.matrix.offsets()[op.matrix.num_panels()];
+    bytes_read += op.matrix.offsets()[op.num_panels()];
   }
   uint8_t* inputs = scratch.Get<uint8_t>(input_bytes);
   for (Work& work : works) work.inputs = std::exchange(inputs, inputs + work.input_bytes);
@@ -231,7 +229,7 @@ void ReadOutput(const Matrix& matrix, int64_t output, float* out) {
   bool is_right = output % kPanel >= kLanes;
   WithReader(matrix.codec, [&]<class R>() {
     R reader;
-    reader.Open(matrix.panel(output / kPanel));
+    reader.Open(matrix, output / kPanel);
     for (int64_t first = 0; first < matrix.inputs; first += R::kGroup) {
       float values[R::kGroup];
       if constexpr (R::kQuantized && R::kStored) {

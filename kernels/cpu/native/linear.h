@@ -23,6 +23,16 @@ struct Linear {
   const float* residual = nullptr;
   const float* const* terms = nullptr;  // for each row, in whole panels, or null
   int64_t x_stride = matrix.inputs, out_stride = width;
+  std::span<const int32_t> panels = {};  // for one row: which to compute, if not all
+
+  int64_t num_panels() const { return panels.empty() ? matrix.num_panels() : panels.size(); }
+  int64_t panel(int64_t i) const { return panels.empty() ? i : panels[i]; }
+  const float* input(int64_t row) const { return x + (x_rows ? x_rows[row] : row) * x_stride; }
+  // Writes a row as the matrix meets it, and returns `to`.
+  const float* CopyInput(int64_t row, float* to) const {
+    RmsNorm(input(row), norm, epsilon, matrix.inputs, to);
+    return to;
+  }
 };
 // All in the same loops, so that threads wait for each other only twice.
 void Run(std::span<const Linear> ops, int threads);

@@ -119,7 +119,7 @@ void ComputeTerms(const Adapters& adapters, Linear& op, int threads) {
     const std::vector<Chunk>& own = chunks[ids[row]];
     rows[row] = own.empty() ? nullptr : term;
     if (own.empty()) return;
-    RmsNorm(op.x + row * op.x_stride, op.norm, op.epsilon, inputs, x);
+    op.CopyInput(row, x);
     std::fill_n(term, width, 0.f);
     bool is_cold = row == 0 || ids[row - 1] != ids[row];
     const auto& after = chunks[row + 1 < op.rows && ids[row + 1] != ids[row] ? ids[row + 1] : 0];

@@ -22,11 +22,6 @@ struct Fields {
   Rows codes, scales, minimums, factors;
 };
 
-template <class T>
-void Put(T value, uint8_t*& to) {
-  Store(value, std::exchange(to, to + sizeof value));
-}
-
 void PutNumbers(Number kind, const Rows& from, int64_t block, uint8_t*& to) {
   for (int i = 0; i < kPanel; ++i) {
     int output = kind == Number::kBf16 ? PairedOutput(i) : i;

@@ -43,9 +43,7 @@ class Fetcher {
 
   void Step() {
     if (next_ >= end_) return Pause();
-    for (int i = 0; i < 8; ++i, next_ += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
-    }
+    for (int i = 0; i < 8; ++i, next_ += kCacheLine) Prefetch(next_, 0);
   }
 
  private:

@@ -41,15 +41,19 @@ inline void GateRow(Activation activation, const float* gates, const float* ups,
   }
 }
 
-// Copies `x` if there is no weight.
-inline void RmsNorm(const float* x, const float* weight, float epsilon, int64_t size, float* out) {
-  if (weight == nullptr) return void(std::memcpy(out, x, size * sizeof(float)));
+inline float SumOfSquares(const float* x, int64_t size) {
   Floats squares = {};
   for (int64_t i = 0; i < size; i += kLanes) {
     Floats v = LoadUpTo(x + i, size - i);
     squares = Fma(v, v, squares);
   }
-  float scale = 1.f / std::sqrt(Sum(squares) / size + epsilon);
+  return Sum(squares);
+}
+
+// Copies `x` if there is no weight.
+inline void RmsNorm(const float* x, const float* weight, float epsilon, int64_t size, float* out) {
+  if (weight == nullptr) return void(std::memcpy(out, x, size * sizeof(float)));
+  float scale = 1.f / std::sqrt(SumOfSquares(x, size) / size + epsilon);
   for (int64_t i = 0; i < size; i += kLanes) {
     StoreUpTo(LoadUpTo(x + i, size - i) * scale * LoadUpTo(weight + i, size - i), out + i,
               size - i);

@@ -68,9 +68,11 @@ HLOSERVE_INLINE void StoreUpTo(T value, Element* to, int64_t count) {
 }
 
 // Into the second-level cache. The address may lie outside any object.
+HLOSERVE_INLINE void Prefetch(uintptr_t start, int64_t bytes_on) {
+  __builtin_prefetch(reinterpret_cast<const void*>(start + bytes_on), 0, 2);
+}
 HLOSERVE_INLINE void Prefetch(const void* start, int64_t bytes_on) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(start) + bytes_on),
-                     0, 2);
+  Prefetch(reinterpret_cast<uintptr_t>(start), bytes_on);
 }
 
 HLOSERVE_INLINE Floats Splat(float value) { return value - Floats{}; }
@@ -245,6 +247,14 @@ HLOSERVE_INLINE Floats LowBf16(Words pair) { return (Floats)(pair << 16); }
 HLOSERVE_INLINE Floats HighBf16(Words pair) { return (Floats)(pair & 0xffff0000u); }
 HLOSERVE_INLINE Bytes LowNibbles(Bytes v) { return v & 15; }
 HLOSERVE_INLINE Bytes HighNibbles(Bytes v) { return (Bytes)((Words)v >> 4) & 15; }
+
+// 16 bytes, as `Lookup` takes them.
+HLOSERVE_INLINE Bytes LoadTable(const void* from) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    using Table = uint32_t __attribute__((vector_size(16)));
+    return (Bytes)Words{Load<Table>(from)[kLane % 4]...};
+  }(std::make_integer_sequence<int, kLanes>());
+}
 
 // Rounds to the nearest integer, for values below 2^22.
 HLOSERVE_INLINE Ints Round(Floats v) {

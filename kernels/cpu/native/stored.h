@@ -41,9 +41,9 @@ struct BlockReader : Reader<kGroupInputs, 0> {
   int32_t inputs_left;
   Floats scales[2], minimums[2];
 
-  HLOSERVE_INLINE void Open(const uint8_t* panel) {
-    form = reinterpret_cast<const Scaling*>(panel);
-    this->data = panel + kCacheLine, inputs_left = 0;
+  HLOSERVE_INLINE void Open(const Matrix& matrix, int64_t panel) {
+    form = reinterpret_cast<const Scaling*>(matrix.panel(panel));
+    this->data = matrix.panel(panel) + kCacheLine, inputs_left = 0;
   }
 
   HLOSERVE_INLINE int64_t BytesOf(int64_t groups) const {
@@ -181,11 +181,9 @@ struct CodeReader : BlockReader<Levels::kGroup, kBits> {
 
  public:
   Bytes table;
-  HLOSERVE_INLINE void Open(const uint8_t* panel) {
-    BlockReader<Levels::kGroup, kBits>::Open(panel);
-    for (int i = 0; i < kVectorBytes && kTable; ++i) {
-      table[i] = this->form->levels[i % 16] + Levels::kCentre;
-    }
+  HLOSERVE_INLINE void Open(const Matrix& matrix, int64_t panel) {
+    BlockReader<Levels::kGroup, kBits>::Open(matrix, panel);
+    if (kTable) table = LoadTable(this->form->levels) + uint8_t(Levels::kCentre);
   }
 };
 

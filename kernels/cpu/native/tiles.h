@@ -51,15 +51,13 @@ struct Trickle {
 
   template <class R, int kRows>
   HLOSERVE_INLINE void StartGroup() {
-    for (int at = 0; at < (R::kQuantized ? bytes : 4 * kVectorBytes); at += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next + at), 0, 2);
-    }
+    for (int at = 0; at < (R::kQuantized ? bytes : 4 * kVectorBytes); at += kCacheLine)
+      Prefetch(next, at);
     next += bytes;
     if constexpr (std::is_same_v<R, F32Reader>) {
 #pragma GCC unroll 4
-      for (size_t at = 0; at < kRows * sizeof(FloatInputs); at += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(next_inputs + at), 0, 2);
-      }
+      for (size_t at = 0; at < kRows * sizeof(FloatInputs); at += kCacheLine)
+        Prefetch(next_inputs, at);
       next_inputs += kRows * sizeof(FloatInputs);
     }
   }

@@ -33,10 +33,7 @@ HLOSERVE_EXPORT int64_t hloserve_watch(uintptr_t start, uintptr_t size, Watcher 
 
 // Writes the rows that the matrix is about to multiply, `stride` apart.
 HLOSERVE_EXPORT int64_t hloserve_read_inputs(const Linear* op, float* out, int64_t stride) {
-  for (int64_t row = 0; row < op->rows; ++row) {
-    const float* x = op->x + (op->x_rows ? op->x_rows[row] : row) * op->x_stride;
-    RmsNorm(x, op->norm, op->epsilon, op->matrix.inputs, out + row * stride);
-  }
+  for (int64_t row = 0; row < op->rows; ++row) op->CopyInput(row, out + row * stride);
   return 0;
 }
 

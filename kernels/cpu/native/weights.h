@@ -7,6 +7,7 @@
 // Lanes are outputs, so every sum runs over the inputs in one order, whatever the batch.
 #pragma once
 
+#include <array>
 #include <span>
 #include <stdexcept>
 
@@ -37,6 +38,10 @@ enum class Codec : int64_t {
   kFloat8,
 };
 
+// Lloyd's algorithm on groups of 64 normal values, each scaled so that its largest is near -32.
+constexpr std::array<int8_t, 16> kInt4Levels = {-32, -24, -19, -15, -11, -8, -5, -2,
+                                                1,   4,   7,   10,  13,  17, 22, 27};
+
 inline void Require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }
@@ -44,6 +49,8 @@ inline void Require(bool holds, const char* message) {
 struct alignas(kCacheLine) Matrix {
   Codec codec;  // a kVector has no panels: `inputs` floats follow
   int64_t outputs, inputs;
+  std::array<int8_t, 16> levels = kInt4Levels;  // what each code of kInt4 stands for
+  float rms = 0;                                // of the weights, if they are low halves (split.h)
 
   int64_t depth() const { return RoundUp(inputs, kDepthMultiple); }
   int64_t num_panels() const { return CeilDiv(outputs, kPanel); }

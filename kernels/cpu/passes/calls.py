@@ -17,12 +17,13 @@ from hloserve.hlo_tools.signature import TensorType
 
 _PREFIX = "hloserve."
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped_silu": 3, "gelu": 4}  # rowwise.h
+MATRICES = ("matrix", "experts", "heads")  # the settings that hold their recipes
 DEFAULTS: Mapping[Op, Mapping[str, Any]] = {
     Op.LINEAR: {"bias": None, "norm": None, "epsilon": 0.0, "activation": None, "ungated": None}
-    | {"terms": None},
+    | {"terms": None, "split": False},
     Op.LAYER_NORM: {"bias": None},
     Op.SELF_ATTENTION: {"q_offset": 0, "k_offset": 0, "v_offset": 0},
-    Op.EMBEDDING: {"clamp": False},
+    Op.EMBEDDING: {"clamp": False, "split": False},
     Op.PAGED_ATTENTION: {"q_norm": None, "k_norm": None, "epsilon": 0.0}
     | {"q_offset": 0, "k_offset": 0, "v_offset": 0, "soft_cap": 0.0, "sinks": None}
     | {"mutual": False},

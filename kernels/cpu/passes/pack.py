@@ -1,19 +1,18 @@
-"""Chooses how matrices are stored, gathers all weights in one parameter, and binds the calls."""
+"""Gathers all weights in one parameter, and binds the calls."""
 
 import functools
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir
 from hloserve.hlo_tools.contract import Role
 from hloserve.hlo_tools.entry import parameters_by_value, read_signature, write_parameters
-from hloserve.hlo_tools.formats import DRAFT_FROM_BITS, Format, format_named
+from hloserve.hlo_tools.formats import Format, format_named
 from hloserve.hlo_tools.mlir import Value, ir, stablehlo
 from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.passes.pipeline import Fetch, Outcome
@@ -23,7 +22,7 @@ from hloserve.kernels.cpu import stored
 from hloserve.kernels.cpu.library import Codec, Library
 from hloserve.kernels.cpu.memory import huge_page_bytes
 from hloserve.kernels.cpu.passes import recipes
-from hloserve.kernels.cpu.passes.calls import ACTIVATIONS, Call, as_call, calls
+from hloserve.kernels.cpu.passes.calls import ACTIVATIONS, MATRICES, Call, calls
 from hloserve.kernels.cpu.passes.recipes import FittedRows, Matrix, Tracer
 
 PACKED_WEIGHTS = "hloserve.packed_weights"
@@ -38,64 +37,8 @@ _VECTORS = (
     "biases",
     "down_biases",
 )
-_MATRICES = ("matrix", "experts", "heads")
 _STACKS = ("experts", "heads", "biases", "down_biases")
 _LINE = 64
-
-
-def compress_weights(module: mlir.Module) -> Outcome:
-    """Stores bf16 matrices in about 12 bits a weight, exactly."""
-
-    def choose(recipe: Matrix) -> Codec | None:
-        return Codec.LOSSLESS if recipes.dtype_of(recipe) == "bf16" else None
-
-    return set_codecs(module, choose)
-
-
-def quantize_weights(module: mlir.Module, quantization: str) -> Outcome:
-    # A router is tiny, and a small error in it picks another expert.
-    routings = [c.operands[1] for c in calls(module) if c.kernel in (Op.EXPERTS, Op.ROUTED_EXPERTS)]
-    whole = [call.settings.get("matrix") for value in routings for call in _sources(value)]
-    # In 4 bits, the embedding and the head would add a quarter to the whole model's error.
-    ends = [*calls(module, Op.EMBEDDING), *list(calls(module, Op.LINEAR))[-1:]]
-    tables = [call.settings["matrix"] for call in ends]
-
-    def choose(recipe: Matrix) -> Codec | None:
-        bits = [format_named(p["format"]).bits for p in recipe["parts"] if "format" in p]
-        # Only a draft comes here with quantised weights.
-        if recipe in whole or (bits and (recipe in tables or max(bits) < DRAFT_FROM_BITS)):
-            return None
-        return Codec.INT8 if recipe in tables else Codec[quantization.upper()]
-
-    outcome = set_codecs(module, choose)
-    if not outcome.changes:
-        raise HloserveError(
-            f"quantization is {quantization}, but no matmul of this program has a kernel; "
-            "`hloserve inspect` says why"
-        )
-    return outcome
-
-
-def _sources(value: Value) -> Iterator[Call]:
-    """The kernel calls that a value comes from, through plain ops."""
-    pending, seen = [value], {value}
-    while pending:
-        op = mlir.producer(pending.pop())
-        if call := as_call(op):
-            yield call
-        elif op is not None:
-            pending += (new := set(mlir.inputs(op)) - seen)
-            seen |= new
-
-
-def set_codecs(module: mlir.Module, choose: Callable[[Matrix], Codec | None]) -> Outcome:
-    outcome = Outcome()
-    for call in calls(module):
-        for name in _MATRICES:
-            if (recipe := call.settings.get(name)) and (codec := choose(recipe)):
-                call.update(**{name: recipe | {"codec": codec}})
-                outcome.changes[f"weights stored as {codec.name.lower()}"] += 1
-    return outcome
 
 
 class Layout:
@@ -146,12 +89,16 @@ class Layout:
 
     def _bound(self, entry: Matrix) -> int:
         codec, *shape = self._form(entry)
+        if "half" in entry:
+            return self._library.call("packed_bound", Codec.INT4, *shape)
         if format := self._kept_format(entry):
             return stored.packed_bytes(self._library, format, *shape)
         return self._library.call("packed_bound", codec, *shape)
 
     def _write(self, entry: Matrix, fetch: Fetch, to: np.ndarray) -> int:
         library, threads, (codec, outputs, inputs) = self._library, self._threads, self._form(entry)
+        if "half" in entry:
+            return self._write_halves(entry, fetch, to)
         if self._fitted and codec == Codec.INT4:
             parts = [rows for part in entry["parts"] if (rows := self._fitted(part)) is not None]
             if len(parts) == len(entry["parts"]):
@@ -164,6 +111,14 @@ class Layout:
         return library.call(
             "pack", values, Codec[dtype.upper()], outputs, inputs, codec, threads, to
         )
+
+    def _write_halves(self, entry: Matrix, fetch: Fetch, to: np.ndarray) -> int:
+        """The high one's turn writes the low one too, which follows it."""
+        if entry["half"] == "high":
+            whole = {key: value for key, value in entry.items() if key != "half"}
+            self._write(whole, fetch, packed := huge_page_bytes(self._bound(whole)))
+            self._library.call("split", packed, self._threads, to, self._bound(entry))
+        return self._bound(entry)
 
     def _kept_format(self, entry: Matrix) -> Format | None:
         return recipes.format_of(entry) if self._form(entry)[0] == Codec.F32 else None
@@ -214,13 +169,15 @@ def _bind(call: Call, layout: Layout) -> dict[str, Any]:
     for name, value in call.settings.items():
         if name in ("activation", "ungated"):
             value = ACTIVATIONS[value]
-        elif name in (*_VECTORS, *_MATRICES, "terms") and value is None:
+        elif name in (*_VECTORS, *MATRICES, "terms") and value is None:
             value = -1
         elif name == "terms":
             num_ids = len(next(filter(None, value))["ends"])
             attributes |= {"num_parts": len(value), "num_ids": num_ids}
             value = layout.add([recipes.matrix([part]) for part in _term_vectors(call, num_ids)])
-        elif name in (*_VECTORS, *_MATRICES):
+        elif name == "matrix" and call.settings["split"]:
+            value = layout.add([value | {"half": half} for half in ("high", "low")])
+        elif name in (*_VECTORS, *MATRICES):
             is_apart = call.settings.get("apart", False)
             value = layout.add(list(_unstacked(value, is_apart)) if name in _STACKS else [value])
         attributes[name] = value
