@@ -107,8 +107,9 @@ constexpr int QuantInput(int part, int byte) {
 template <int kLargestWeight, int kGroupVectors>
 struct QuantReader : Reader<kQuantGroup, kGroupVectors> {
   static constexpr int kLargest = kLargestWeight, kOffset = kSignedWeights ? 0 : kLargest;
-  // With small weights a whole group is summed in 16 bits, which halves the multiplications.
-  static constexpr bool kSumsInShorts = !kHasDot4 && kLargest <= 32;
+  // Without kHasDot4, a run of parts is summed in 16 bits, which saves up to half of the
+  // multiplications. The activations' scale sees to it that the sum fits.
+  static constexpr int kRunParts = kHasDot4 || kLargest <= 32 ? 16 : 4, kRuns = 16 / kRunParts;
 };
 
 template <int kLargest>
@@ -133,10 +134,15 @@ struct Int4Reader : QuantReader<32, 17> {
   }
 };
 
+// The weights in one byte of each lane of a part.
+template <class R>
+HLOSERVE_INLINE Floats LevelsOf(Words part, int byte) {
+  return ToFloats((Ints)((Words)((Bytes)part - uint8_t(R::kOffset)) << (24 - 8 * byte)) >> 24);
+}
+
 template <int kStep = 1>
 HLOSERVE_INLINE Floats HadamardOfLanes(Floats v) {
-  Floats other = Swap<kStep>(v);
-  v = (Iota<Ints>() & kStep) == 0 ? other + v : other - v;
+  v = Fma(v, (Iota<Ints>() & kStep) == 0 ? Splat(1) : Splat(-1), Swap<kStep>(v));
   if constexpr (2 * kStep < kLanes) return HadamardOfLanes<2 * kStep>(v);
   return v;
 }

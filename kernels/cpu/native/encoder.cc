@@ -74,8 +74,9 @@ std::pair<Heads, Heads> KeysAndValues(const SelfAttention& op, const Tile& tile,
 void Attend(const SelfAttention& op, const Tile& tile, int64_t head, uint64_t run) {
   thread_local Scratch scratch;
   int64_t size = op.head_dim, count = std::min<int64_t>(kQueries, tile.length - tile.first_query);
-  Floats *q = scratch.Get<Floats>(2 * (2 * size + kSpan)), *mixed = q + 2 * size;
-  Floats* scores = mixed + 2 * size;
+  int64_t padded = RoundUp(size, kLanes);
+  Floats *q = scratch.Get<Floats>(2 * (2 * padded + kSpan)), *mixed = q + 2 * padded;
+  Floats* scores = mixed + 2 * padded;
   int64_t token = tile.first_token + tile.first_query;
   // Rows lie far apart, so ask for all of them before waiting for any.
   for (int64_t i = 0; i < count; ++i) {
@@ -84,13 +85,20 @@ void Attend(const SelfAttention& op, const Tile& tile, int64_t head, uint64_t ru
       Prefetch(op.out + ((token + i) * op.heads + head) * size, at);
     }
   }
-  std::fill(q, scores, Floats{});
-  for (int64_t i = 0; i < count; ++i) {
-    const float* from = op.q.data + (token + i) * op.q.stride + head * size;
-#pragma GCC unroll 8
-    for (int64_t d = 0; d < size; ++d) reinterpret_cast<float*>(q)[d * kQueries + i] = from[d];
+  std::fill(mixed, scores, Floats{});
+  for (int half = 0; half < 2; ++half) {
+    for (int64_t d = 0; d < size; d += kLanes) {
+      Floats square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        int64_t row = token + std::min<int64_t>(half * kLanes + i, count - 1);
+        square[i] = LoadUpTo(op.q.data + row * op.q.stride + head * size + d, size - d) * op.scale;
+      }
+      Transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) q[2 * (d + i) + half] = square[i];
+    }
   }
-  for (int64_t d = 0; d < 2 * size; ++d) q[d] *= op.scale;
 
   int32_t before = op.window > 0 ? std::min(op.window - 1, tile.length) : tile.length;
   int32_t after = op.is_causal ? 0 : before;
@@ -115,12 +123,19 @@ void Attend(const SelfAttention& op, const Tile& tile, int64_t head, uint64_t ru
     }
     AddProducts(v.data + at * v.stride, size, 1, keys, v.stride, scores, mixed);
   }
-  Floats inverse[2] = {1.f / total[0], 1.f / total[1]};
-  for (int64_t d = 0; d < 2 * size; ++d) mixed[d] *= inverse[d % 2];
-  for (int64_t i = 0; i < count; ++i) {
-    float* to = op.out + ((token + i) * op.heads + head) * size;
-#pragma GCC unroll 8
-    for (int64_t d = 0; d < size; ++d) to[d] = reinterpret_cast<float*>(mixed)[d * kQueries + i];
+  for (int half = 0; half < 2; ++half) {
+    Floats inverse = 1.f / total[half];
+    for (int64_t d = 0; d < size; d += kLanes) {
+      Floats square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) square[i] = mixed[2 * (d + i) + half] * inverse;
+      Transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0, row = half * kLanes; i < kLanes; ++i, ++row) {
+        if (row < count)
+          StoreUpTo(square[i], op.out + ((token + row) * op.heads + head) * size + d, size - d);
+      }
+    }
   }
 }
 

@@ -8,10 +8,11 @@ namespace hloserve {
 struct FloatInputs {
   float values[kFloatGroup];
 };
+template <int kRuns>
 struct QuantInputs {
   int32_t quads[kQuantGroup / 4];
   float scale;
-  int32_t start;  // of each sum, to cancel the weights' offset; two of 16 bits for kSumsInShorts
+  int32_t starts[kRuns];  // of each sum, to cancel the weights' offset; two of 16 bits, or one
 };
 template <int kGroup>
 struct LevelInputs {
@@ -20,63 +21,98 @@ struct LevelInputs {
   int32_t start;  // as above, for the levels' centre
 };
 template <class R>
-using Inputs =
-    std::conditional_t<!R::kQuantized, FloatInputs,
-                       std::conditional_t<R::kStored, LevelInputs<R::kGroup>, QuantInputs>>;
+auto InputsFor() {
+  if constexpr (!R::kQuantized) {
+    return FloatInputs();
+  } else if constexpr (R::kStored) {
+    return LevelInputs<R::kGroup>();
+  } else {
+    return QuantInputs<R::kRuns>();
+  }
+}
+template <class R>
+using Inputs = decltype(InputsFor<R>());
 
 template <class R>
-HLOSERVE_INLINE void Convert(const float* values, FloatInputs& out) {
+HLOSERVE_INLINE void Convert(const float* values, const Matrix&, FloatInputs& out) {
   std::memcpy(&out, values, sizeof out);
 }
 
-// The finest scale at which the values fit bytes, and no sum of 16 bits can overflow.
+constexpr int kPartVectors = kQuantGroup / 4 / kLanes;  // with a lane for each part
+
+// Gives each part the sum over its run.
 template <class R>
-HLOSERVE_INLINE float ScaleFor(const float* values) {
-  Floats peak = {}, sizes[2] = {};
+HLOSERVE_INLINE void SumRuns(Floats (&parts)[kPartVectors]) {
+  static_assert(R::kRunParts == 16 || R::kRunParts <= kLanes);
+  if constexpr (R::kRunParts == 16) {
+#pragma GCC unroll 4
+    for (int v = 1; v < kPartVectors; ++v) parts[0] += parts[v];
+    std::fill_n(parts, kPartVectors, Splat(Sum(parts[0])));
+  } else {
+#pragma GCC unroll 4
+    for (Floats& v : parts) v = SumEach<R::kRunParts>(v);
+  }
+}
+
+// The finest scale at which the values fit bytes, and no sum of 16 bits can overflow: a sum is at
+// most the length of its weights times that of its values.
+template <class R>
+HLOSERVE_INLINE float ScaleFor(const float* values, const Matrix& matrix) {
+  Floats peak = {}, squares[2][kPartVectors], most = {};
 #pragma GCC unroll 8
-  for (int i = 0; i < kQuantGroup / kLanes / 2; ++i) {
+  for (int i = 0; i < 2 * kPartVectors; ++i) {
     Floats a = Load(values + 2 * i * kLanes), b = Load(values + (2 * i + 1) * kLanes);
     peak = Max(peak, Max(Abs(a), Abs(b)));
-    if (!kHasDot4 && !R::kSumsInShorts) peak = Max(peak, Abs(a + b));
-    sizes[i % 2] += Abs(a) + Abs(b);
+    if (!kHasDot4 && R::kLargest > 64) peak = Max(peak, Abs(a + b));  // or `Dot2` saturates
+    squares[i % 2][i / 2] = Fma(a, a, b * b);
   }
-  float scale = Largest(peak) / 127;  // the transform has spread any NaN to every value
-  if (!R::kSumsInShorts) return scale;
-  constexpr int kMost = INT16_MAX / R::kLargest - kQuantGroup / 4;  // each may round up by a half
-  return std::max(scale, std::max(Sum(sizes[0]), Sum(sizes[1])) / kMost);
+  float scale = Largest(peak) * (1.f / 127);  // the transform has spread any NaN to every value
+  if (kHasDot4) return scale;
+#pragma GCC unroll 2
+  for (auto& half : squares) {
+    SumRuns<R>(half);
+#pragma GCC unroll 4
+    for (Floats sum : half) most = Max(most, sum);
+  }
+  constexpr float kRounding = R::kRunParts > 4 ? 3 : 1.5;  // what it can add to a length
+  return std::max(scale, std::sqrt(Largest(most)) / (INT16_MAX / matrix.longest_run - kRounding));
 }
 
 // Turns a group, and rounds it.
 template <class R>
-HLOSERVE_INLINE void Convert(const float* group, QuantInputs& out) {
+HLOSERVE_INLINE void Convert(const float* group, const Matrix& matrix, QuantInputs<R::kRuns>& out) {
   float values[kQuantGroup];
 #pragma GCC unroll 16
   for (int at = 0; at < kQuantGroup; at += kLanes) Store(Load(group + at), values + at);
   Hadamard(values);
-  out.scale = ScaleFor<R>(values);
+  out.scale = ScaleFor<R>(values, matrix);
   float inverse = out.scale > 0 ? 1 / out.scale : 0;
-  Words totals[2] = {};
+  Floats totals[2][kPartVectors];
 #pragma GCC unroll 4
-  for (int part = 0; part < kQuantGroup / 4; part += kLanes) {
-    Words quads = {};
+  for (int v = 0; v < kPartVectors; ++v) {
+    Words quads = {}, sums[2] = {};
 #pragma GCC unroll 4
     for (int byte = 0; byte < 4; ++byte) {
-      Words levels = (Words)Round(Load(values + QuantInput(part, byte)) * inverse);
+      Words levels = (Words)Round(Load(values + QuantInput(v * kLanes, byte)) * inverse);
       quads |= (levels & 255) << 8 * byte;
-      totals[byte / 2] += levels;
+      sums[kHasDot4 ? 0 : byte / 2] += levels;
     }
-    Store(quads, out.quads + part);
+    Store(quads, out.quads + v * kLanes);
+    totals[0][v] = ToFloats((Ints)sums[0]), totals[1][v] = ToFloats((Ints)sums[1]);
   }
-  auto start = [](Words total) {
-    return Round(Splat(Sum(__builtin_convertvector((Ints)total, Floats))))[0] *
-           -uint32_t(R::kOffset);
-  };
-  out.start = R::kSumsInShorts ? start(totals[0]) % 65536 | start(totals[1]) << 16
-                               : start(totals[0] + totals[1]);
+  SumRuns<R>(totals[0]), SumRuns<R>(totals[1]);
+#pragma GCC unroll 8
+  for (int run = 0; run < R::kRuns; ++run) {
+    int part = run * R::kRunParts;
+    auto start = [&](int half) {
+      return (Words)Round(totals[half][part / kLanes]) * -uint32_t(R::kOffset);
+    };
+    out.starts[run] = (kHasDot4 ? start(0) : start(0) % 65536 | start(1) << 16)[part % kLanes];
+  }
 }
 
 template <class R, int kGroup>
-HLOSERVE_INLINE void Convert(const float* values, LevelInputs<kGroup>& out) {
+HLOSERVE_INLINE void Convert(const float* values, const Matrix&, LevelInputs<kGroup>& out) {
   using Narrow = int8_t __attribute__((vector_size(kLanes)));
   // As integers, so that a NaN is the largest.
   auto larger = [](Floats a, Floats b) { return (Ints)a > (Ints)b ? a : b; };

@@ -13,6 +13,7 @@ namespace {
 constexpr int kBlockInputs = 1024;  // of a panel, that are expanded at once
 // Past this many bytes of activations, a task takes several panels through each block of them.
 constexpr int kCachedInputBytes = 4 << 20, kMaxPanels = 8;
+constexpr int kSmallMatrixBytes = 8 << 20, kBlockBytes = 256 << 10, kLeastBlockRows = 48;
 
 // Rows, cut into a first tile of a given size, if any, and then into tiles of nearly equal size.
 struct Tiling {
@@ -28,7 +29,7 @@ struct Tiling {
 
 // One matmul, as tasks of two kinds: a tile of activations to prepare, and panels to multiply.
 struct Work {
-  const Linear& op;
+  Linear op;
   Tiling tiles;
   void (*prepare)(const Work&, int64_t tile);
   void (*multiply)(const Work&, int64_t task);
@@ -47,35 +48,44 @@ void Prepare(const Work& work, int64_t tile) {
   for (int r = 0; r < rows; ++r) {
     const float* x = op.norm || inputs < depth ? op.CopyInput(first + r, row) : op.input(first + r);
     Inputs<R>* out = static_cast<Inputs<R>*>(work.inputs) + first * groups + r;
-    for (int64_t g = 0; g < groups; ++g) Convert<R>(x + g * R::kGroup, out[g * rows]);
+    for (int64_t g = 0; g < groups; ++g) Convert<R>(x + g * R::kGroup, op.matrix, out[g * rows]);
+  }
+}
+
+// With kWhole, the panel has all of its outputs.
+template <bool kWhole>
+void FinishAs(const Linear& op, int64_t panel, int64_t first_row, int rows, const Floats* sums) {
+  // Stores could alias `op`, so its fields are read once.
+  Activation gated = op.activation, ungated = op.ungated;
+  int64_t stride = op.out_stride, column = panel * (gated == Activation::kNone ? kPanel : kLanes);
+  int64_t left = kWhole ? kPanel : op.width - column, first = first_row * stride + column;
+  float* out = op.out + first;
+  const float* residual = op.residual ? op.residual + first : nullptr;
+  const float* const* terms = op.terms ? op.terms + first_row : nullptr;
+  Floats biases[2] = {};
+  for (int64_t side = 0, at = panel * kPanel; op.bias && side < 2; ++side, at += kLanes)
+    biases[side] = LoadUpTo(op.bias + at, op.matrix.outputs - at);
+  auto write = [&](Floats value, int64_t at, int64_t count) __attribute__((always_inline)) {
+    if (count <= 0) return;
+    StoreUpTo(residual ? value + LoadUpTo(residual + at, count) : value, out + at, count);
+  };
+  for (int r = 0; r < rows; ++r) {
+    Floats a = sums[2 * r] + biases[0], b = sums[2 * r + 1] + biases[1];
+    if (terms && terms[r])
+      a += Load(terms[r] + panel * kPanel), b += Load(terms[r] + panel * kPanel + kLanes);
+    if (ungated != Activation::kNone)
+      a = Gate(ungated, a, Splat(1)), b = Gate(ungated, b, Splat(1));
+    if (gated != Activation::kNone) {
+      write(Gate(gated, a, b), r * stride, left);
+    } else {
+      write(a, r * stride, left), write(b, r * stride + kLanes, left - kLanes);
+    }
   }
 }
 
 void Finish(const Linear& op, int64_t panel, int64_t first_row, int rows, const Floats* sums) {
-  auto write = [&](Floats value, int64_t row, int64_t column) __attribute__((always_inline)) {
-    int64_t at = row * op.out_stride + column, left = op.width - column;
-    if (left <= 0) return;
-    if (op.residual) value += LoadUpTo(op.residual + at, left);
-    StoreUpTo(value, op.out + at, left);
-  };
-  for (int r = 0; r < rows; ++r) {
-    Floats left = sums[2 * r], right = sums[2 * r + 1];
-    if (op.bias) {
-      int64_t at = panel * kPanel, count = op.matrix.outputs - at;
-      left += LoadUpTo(op.bias + at, count);
-      if (count > kLanes) right += LoadUpTo(op.bias + at + kLanes, count - kLanes);
-    }
-    if (const float* term = op.terms ? op.terms[first_row + r] : nullptr)
-      left += Load(term + panel * kPanel), right += Load(term + panel * kPanel + kLanes);
-    if (op.ungated != Activation::kNone)
-      left = Gate(op.ungated, left, Splat(1)), right = Gate(op.ungated, right, Splat(1));
-    if (op.activation == Activation::kNone) {
-      write(left, first_row + r, panel * kPanel);
-      write(right, first_row + r, panel * kPanel + kLanes);
-    } else {
-      write(Gate(op.activation, left, right), first_row + r, panel * kLanes);
-    }
-  }
+  bool is_last = panel + 1 == op.matrix.num_panels();
+  (is_last ? FinishAs<false> : FinishAs<true>)(op, panel, first_row, rows, sums);
 }
 
 // One tile of rows: each weight is used once, so the work is reading them. A thread's share of the
@@ -163,12 +173,16 @@ void MultiplyCached(const Work& work, int64_t task) {
   }
 }
 
+template <class R>
+int64_t InputBytes(const Linear& op) {
+  return RoundUp(op.rows * op.matrix.depth() / R::kGroup * sizeof(Inputs<R>), kCacheLine);
+}
+
 // `threads` is how many are likely to work on this matmul.
 template <class R>
 Work Plan(const Linear& op, int threads) {
   using Expanded = typename R::Expanded;
-  int64_t panels = op.num_panels();
-  int64_t bytes = RoundUp(op.rows * op.matrix.depth() / R::kGroup * sizeof(Inputs<R>), kCacheLine);
+  int64_t panels = op.num_panels(), bytes = InputBytes<R>(op);
   if (op.rows > kTileRows<R>) {
     int64_t most = bytes > kCachedInputBytes ? kMaxPanels : 1;
     int64_t tasks = std::min(std::max<int64_t>(CeilDiv(panels, most), 8 * threads), panels);
@@ -182,6 +196,15 @@ Work Plan(const Linear& op, int threads) {
     work.num_tasks = work.shares * CeilDiv(CeilDiv(panels, work.shares), StreamsFor(kRows));
   });
   return work;
+}
+
+// A small matrix that needs no expanding is cheap to read again. So many rows are cut into blocks
+// that stay in the cache of one thread, which then also wrote them in the kernel before.
+template <class R>
+int64_t RowBlocks(const Linear& op, int threads) {
+  if (kExpands<R> || op.matrix.bytes(op.matrix.num_panels()) > kSmallMatrixBytes) return 1;
+  int64_t blocks = RoundUp(CeilDiv(InputBytes<R>(op), kBlockBytes), threads);
+  return std::clamp<int64_t>(op.rows / kLeastBlockRows, 1, blocks);
 }
 
 // Runs `count(work)` tasks of each work, all in one loop.
@@ -208,11 +231,16 @@ void Run(std::span<const Linear> ops, int threads) {
             "a packed weight's shape does not match its result");
     if (op.rows == 0) continue;
     Show(op);
-    WithReader(op.matrix.codec,
-               [&]<class R>() { works.push_back(Plan<R>(op, CeilDiv(threads, ops.size()))); });
-    input_bytes += works.back().input_bytes;
+    WithReader(op.matrix.codec, [&]<class R>() {
+      int own = CeilDiv(threads, ops.size());
+      for (int64_t i = 0, blocks = RowBlocks<R>(op, own); i < blocks; ++i) {
+        Linear block = op.Rows(op.rows * i / blocks, op.rows * (i + 1) / blocks);
+        works.push_back(Plan<R>(block, CeilDiv(own, blocks)));
+        input_bytes += works.back().input_bytes;
+      }
+    });
     num_inputs += op.rows * op.matrix.depth();
-    bytes_read += op.matrix.offsets()[op.num_panels()];
+    bytes_read += op.matrix.bytes(op.num_panels());
   }
   uint8_t* inputs = scratch.Get<uint8_t>(input_bytes);
   for (Work& work : works) work.inputs = std::exchange(inputs, inputs + work.input_bytes);
@@ -252,11 +280,9 @@ void ReadOutput(const Matrix& matrix, int64_t output, float* out) {
 #pragma GCC unroll 16
         for (int i = 0; i < R::kGroup / 4; ++i)
           quads[i / kLanes][i % kLanes] = ((Words)reader.Part(i, is_right))[lane];
-        for (int i = 0; i < R::kGroup / kLanes; ++i) {
-          Ints levels =
-              (Ints)((Words)((Bytes)quads[i / 4] - uint8_t(R::kOffset)) << (24 - i % 4 * 8)) >> 24;
-          Store(ToFloats(levels) * scale, values + QuantInput(i / 4 * kLanes, i % 4));
-        }
+        for (int i = 0; i < R::kGroup / kLanes; ++i)
+          Store(LevelsOf<R>(quads[i / 4], i % 4) * scale,
+                values + QuantInput(i / 4 * kLanes, i % 4));
         reader.data += R::kGroupBytes;
         Hadamard(values);
       } else {

@@ -28,6 +28,15 @@ struct Linear {
   int64_t num_panels() const { return panels.empty() ? matrix.num_panels() : panels.size(); }
   int64_t panel(int64_t i) const { return panels.empty() ? i : panels[i]; }
   const float* input(int64_t row) const { return x + (x_rows ? x_rows[row] : row) * x_stride; }
+  // The same op for only some of its rows.
+  Linear Rows(int64_t first, int64_t end) const {
+    Linear part = *this;
+    part.rows = end - first, part.out += first * out_stride;
+    x_rows ? void(part.x_rows += first) : void(part.x += first * x_stride);
+    if (residual) part.residual += first * out_stride;
+    if (terms) part.terms += first;
+    return part;
+  }
   // Writes a row as the matrix meets it, and returns `to`.
   const float* CopyInput(int64_t row, float* to) const {
     RmsNorm(input(row), norm, epsilon, matrix.inputs, to);

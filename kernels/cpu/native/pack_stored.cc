@@ -148,6 +148,7 @@ HLOSERVE_EXPORT int64_t hloserve_pack_stored(Codec codec, int64_t outputs, int64
       });
     }
   });
+  MeasureRuns(m);
   return hloserve_stored_bytes(codec, outputs, inputs, form);
 }
 

@@ -94,6 +94,21 @@ HLOSERVE_INLINE Floats Swap(Floats v) {
   }(std::make_integer_sequence<int, kLanes>());
 }
 
+// Row i's lane j becomes row j's lane i.
+template <int kStep = 1>
+HLOSERVE_INLINE void Transpose(Floats (&rows)[kLanes]) {
+  [&]<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) {
+      if (i & kStep) continue;
+      Floats a = rows[i], b = rows[i + kStep];
+      rows[i] = Floats{(kLane & kStep ? b[kLane ^ kStep] : a[kLane])...};
+      rows[i + kStep] = Floats{(kLane & kStep ? b[kLane] : a[kLane ^ kStep])...};
+    }
+  }(std::make_integer_sequence<int, kLanes>());
+  if constexpr (2 * kStep < kLanes) Transpose<2 * kStep>(rows);
+}
+
 template <int kStep = kLanes / 2, class Combine>
 HLOSERVE_INLINE float Reduce(Floats v, Combine combine) {
   v = combine(v, Swap<kStep>(v));
@@ -102,6 +117,12 @@ HLOSERVE_INLINE float Reduce(Floats v, Combine combine) {
 }
 HLOSERVE_INLINE float Sum(Floats v) {
   return Reduce(v, [](Floats a, Floats b) { return a + b; });
+}
+// Gives each lane the sum of the kCount neighbours that it is one of.
+template <int kCount>
+HLOSERVE_INLINE Floats SumEach(Floats v) {
+  if constexpr (kCount > 1) return SumEach<kCount / 2>(v + Swap<kCount / 2>(v));
+  return v;
 }
 HLOSERVE_INLINE float Largest(Floats v) {
   return Reduce(v, [](Floats a, Floats b) { return Max(a, b); });

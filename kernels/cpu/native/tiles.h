@@ -30,7 +30,10 @@ struct Streaming {
 
   HLOSERVE_INLINE void Fetch(const uint8_t* data, int bytes) const {
 #pragma GCC unroll 8
-    for (int at = 0; at < bytes; at += kCacheLine) Prefetch(data, distance + at);
+    for (int at = 0; at < bytes; at += kCacheLine) {
+      Prefetch(data, distance + at);
+      asm volatile("");  // or the compiler gathers a long group's into one burst, which stalls
+    }
   }
 };
 
@@ -67,17 +70,14 @@ struct Trickle {
 
 // A group is long, so the streams take turns within it, a part at a time.
 template <class R, int kRows, int kStreams>
-HLOSERVE_INLINE void AddGroups(R (&readers)[kStreams], const QuantInputs* x, const auto& ahead,
-                               auto copy, Floats (*sums)[kRows][2]) {
-  using Dots = std::conditional_t<R::kSumsInShorts, Shorts, Ints>;
+HLOSERVE_INLINE void AddGroups(R (&readers)[kStreams], const QuantInputs<R::kRuns>* x,
+                               const auto& ahead, auto copy, Floats (*sums)[kRows][2]) {
+  using Dots = std::conditional_t<kHasDot4, Ints, Shorts>;
   constexpr int kParts = R::kGroup / 4, kPartBytes = (R::kGroupBytes - kVectorBytes) / kParts;
   Dots dots[kStreams][kRows][2];
-#pragma GCC unroll 16
-  for (int j = 0; j < kStreams * kRows; ++j) {
-    int s = j / kRows, r = j % kRows;
-    dots[s][r][0] = dots[s][r][1] = (Dots)(Ints{} + x[r].start);
-    if (r == 0) ahead.Fetch(readers[s].data, kVectorBytes);
-  }
+  Ints totals[kStreams][kRows][2];
+#pragma GCC unroll 8
+  for (int s = 0; s < kStreams; ++s) ahead.Fetch(readers[s].data, kVectorBytes);
 #pragma GCC unroll 16
   for (int i = 0; i < kParts; ++i) {
 #pragma GCC unroll 8
@@ -90,12 +90,17 @@ HLOSERVE_INLINE void AddGroups(R (&readers)[kStreams], const QuantInputs* x, con
       for (int j = 0; j < 2 * kRows; ++j) {
         Dots& dot = dots[s][j / 2][j % 2];
         Ints quad = Ints{} + x[j / 2].quads[i];
-        if constexpr (R::kSumsInShorts) {
-          dot += Dot2(j % 2 ? right : left, quad);
+        int run = i / R::kRunParts;
+        if (i % R::kRunParts == 0) dot = (Dots)(Ints{} + x[j / 2].starts[run]);
+        if constexpr (kHasDot4) {
+          dot = (Dots)Dot4((Ints)dot, j % 2 ? right : left, quad);
         } else {
-          dot = Dot4(dot, j % 2 ? right : left, quad);
+          dot += Dot2(j % 2 ? right : left, quad);
         }
         Settle(dot);
+        if ((i + 1) % R::kRunParts) continue;
+        Ints &total = totals[s][j / 2][j % 2], wide = kHasDot4 ? (Ints)dot : AddPairs((Shorts)dot);
+        total = run == 0 ? wide : total + wide;
       }
     }
   }
@@ -105,10 +110,9 @@ HLOSERVE_INLINE void AddGroups(R (&readers)[kStreams], const QuantInputs* x, con
     copy(0, scales);
 #pragma GCC unroll 32
     for (int j = 0; j < 2 * kRows; ++j) {
-      Dots dot = dots[s][j / 2][j % 2];
       Floats scale = (j % 2 ? HighBf16(scales) : LowBf16(scales)) * x[j / 2].scale;
       Floats& sum = sums[s][j / 2][j % 2];
-      sum = Fma(ToFloats(R::kSumsInShorts ? AddPairs((Shorts)dot) : (Ints)dot), scale, sum);
+      sum = Fma(ToFloats(totals[s][j / 2][j % 2]), scale, sum);
     }
     readers[s].data += R::kGroupBytes;
   }

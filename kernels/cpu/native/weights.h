@@ -50,11 +50,13 @@ struct alignas(kCacheLine) Matrix {
   Codec codec;  // a kVector has no panels: `inputs` floats follow
   int64_t outputs, inputs;
   std::array<int8_t, 16> levels = kInt4Levels;  // what each code of kInt4 stands for
-  float rms = 0;                                // of the weights, if they are low halves (split.h)
+  float longest_run = 1;  // of kInt8 and kInt4: the most Euclidean length of a run's levels
+  float rms = 0;          // of the weights, if they are low halves (split.h)
 
   int64_t depth() const { return RoundUp(inputs, kDepthMultiple); }
   int64_t num_panels() const { return CeilDiv(outputs, kPanel); }
   const int64_t* offsets() const { return reinterpret_cast<const int64_t*>(this + 1); }
+  int64_t bytes(int64_t panels) const { return offsets()[panels]; }  // up to the end of so many
   const uint8_t* panel(int64_t i) const {
     return reinterpret_cast<const uint8_t*>(this) + offsets()[i];
   }
@@ -67,7 +69,7 @@ class Weights {
   const Matrix& matrix(int64_t index, int64_t inputs) const {
     const Matrix& m = Entry(index, inputs);
     Require(m.codec != Codec::kVector && Holds(m.offsets(), 8 * (m.num_panels() + 1)) &&
-                Holds(&m, m.offsets()[m.num_panels()]),
+                Holds(&m, m.bytes(m.num_panels())),
             "a packed weight is not a whole matrix");
     return m;
   }
