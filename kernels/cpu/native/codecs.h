@@ -149,7 +149,7 @@ HLOSERVE_INLINE Floats HadamardOfLanes(Floats v) {
 
 // The orthonormal Hadamard transform of one group, which is its own inverse. Turning weights and
 // activations alike keeps their dot product, and spreads outliers before they are rounded.
-HLOSERVE_INLINE void Hadamard(float* values) {
+HLOSERVE_INLINE void Hadamard(const float* values, float* out) {
   constexpr int kCount = kQuantGroup / kLanes;
   Floats v[kCount];
 #pragma GCC unroll 16
@@ -165,7 +165,8 @@ HLOSERVE_INLINE void Hadamard(float* values) {
     }
   }
 #pragma GCC unroll 16
-  for (int i = 0; i < kCount; ++i) Store(v[i], values + i * kLanes);
+  for (int i = 0; i < kCount; ++i) Store(v[i], out + i * kLanes);
 }
+HLOSERVE_INLINE void Hadamard(float* values) { Hadamard(values, values); }
 
 }  // namespace hloserve

@@ -34,7 +34,7 @@ template <class R>
 using Inputs = decltype(InputsFor<R>());
 
 template <class R>
-HLOSERVE_INLINE void Convert(const float* values, const Matrix&, FloatInputs& out) {
+HLOSERVE_INLINE void Convert(const float* values, FloatInputs& out) {
   std::memcpy(&out, values, sizeof out);
 }
 
@@ -78,14 +78,9 @@ HLOSERVE_INLINE float ScaleFor(const float* values, const Matrix& matrix) {
   return std::max(scale, std::sqrt(Largest(most)) / (INT16_MAX / matrix.longest_run - kRounding));
 }
 
-// Turns a group, and rounds it.
+// Rounds a group that has been turned and given its scale.
 template <class R>
-HLOSERVE_INLINE void Convert(const float* group, const Matrix& matrix, QuantInputs<R::kRuns>& out) {
-  float values[kQuantGroup];
-#pragma GCC unroll 16
-  for (int at = 0; at < kQuantGroup; at += kLanes) Store(Load(group + at), values + at);
-  Hadamard(values);
-  out.scale = ScaleFor<R>(values, matrix);
+HLOSERVE_INLINE void Convert(const float* values, QuantInputs<R::kRuns>& out) {
   float inverse = out.scale > 0 ? 1 / out.scale : 0;
   Floats totals[2][kPartVectors];
 #pragma GCC unroll 4
@@ -112,7 +107,7 @@ HLOSERVE_INLINE void Convert(const float* group, const Matrix& matrix, QuantInpu
 }
 
 template <class R, int kGroup>
-HLOSERVE_INLINE void Convert(const float* values, const Matrix&, LevelInputs<kGroup>& out) {
+HLOSERVE_INLINE void Convert(const float* values, LevelInputs<kGroup>& out) {
   using Narrow = int8_t __attribute__((vector_size(kLanes)));
   // As integers, so that a NaN is the largest.
   auto larger = [](Floats a, Floats b) { return (Ints)a > (Ints)b ? a : b; };
@@ -133,6 +128,21 @@ HLOSERVE_INLINE void Convert(const float* values, const Matrix&, LevelInputs<kGr
   auto start = [](float sum) { return Round(Splat(sum))[0] * -uint32_t(R::kCentre); };
   out.sum = total * out.scale;
   out.start = R::kSumsInShorts ? start(low) % 65536 | start(total - low) << 16 : start(total);
+}
+
+// Writes a row's groups, `stride` apart. `spare` has room for the row, and may be `x`.
+template <class R>
+HLOSERVE_INLINE void ConvertRow(const float* x, const Matrix& matrix, float* spare, Inputs<R>* out,
+                                int64_t stride) {
+  int64_t groups = matrix.depth() / R::kGroup;
+  // A group's steps wait for each other, so each step has its own loop, in which groups overlap.
+  if constexpr (R::kQuantized && !R::kStored) {
+    for (int64_t g = 0; g < groups; ++g) Hadamard(x + g * R::kGroup, spare + g * R::kGroup);
+    x = spare;
+    for (int64_t g = 0; g < groups; ++g)
+      out[g * stride].scale = ScaleFor<R>(x + g * R::kGroup, matrix);
+  }
+  for (int64_t g = 0; g < groups; ++g) Convert<R>(x + g * R::kGroup, out[g * stride]);
 }
 
 }  // namespace hloserve

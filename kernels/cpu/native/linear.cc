@@ -47,8 +47,8 @@ void Prepare(const Work& work, int64_t tile) {
   std::fill(row + inputs, row + depth, 0.f);
   for (int r = 0; r < rows; ++r) {
     const float* x = op.norm || inputs < depth ? op.CopyInput(first + r, row) : op.input(first + r);
-    Inputs<R>* out = static_cast<Inputs<R>*>(work.inputs) + first * groups + r;
-    for (int64_t g = 0; g < groups; ++g) Convert<R>(x + g * R::kGroup, op.matrix, out[g * rows]);
+    ConvertRow<R>(x, op.matrix, row, static_cast<Inputs<R>*>(work.inputs) + first * groups + r,
+                  rows);
   }
 }
 
