@@ -20,8 +20,8 @@ from hloserve.hlo_tools.contract import WRAPPERS
 SETTINGS_FILE, TENSORS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 # Settings that make it more than a term of low rank, beside every `use_…` and `…_config`.
-_UNSUPPORTED = ("lora_bias", "modules_to_save", "layer_replication", "target_parameters")
-_ALSO_UNSUPPORTED = ("trainable_token_indices", "alora_invocation_tokens")
+_UNSUPPORTED = {"lora_bias", "modules_to_save", "layer_replication", "target_parameters"}
+_UNSUPPORTED |= {"trainable_token_indices", "alora_invocation_tokens"}
 _HARMLESS = ("use_rslora", "eva_config", "runtime_config")
 _KEEPS_BASE = (True, False, "gaussian", "eva", "orthogonal")  # other starts change its weights
 
@@ -64,7 +64,7 @@ def _check(settings: Mapping[str, Any]) -> None:
         name
         for name, value in settings.items()
         if value and name not in _HARMLESS
-        if name in (*_UNSUPPORTED, *_ALSO_UNSUPPORTED) or re.search("^use_|_config$", name)
+        if name in _UNSUPPORTED or re.search("^use_|_config$", name)
     ]
     choices = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": _KEEPS_BASE}
     wrong += [name for name, known in choices.items() if settings.get(name, known[0]) not in known]

@@ -28,6 +28,7 @@ Operation = Any  # its hash follows its operands, so it is no key once anything 
 Value = Any
 ParseError = (ir.MLIRError, jax.errors.JaxRuntimeError, ValueError)
 
+STABLEHLO_VERSION = "1.13.0"  # the oldest supported jaxlib reads it, whichever jaxlib writes
 MAX_INLINED_CALLS = 100_000  # a 100-layer model makes a few thousand
 _LIBRARY = re.compile(r"-packages/(jax|flax)/|/hloserve/(models|hlo_tools)/")
 
@@ -62,6 +63,13 @@ def to_bytecode(module: Module) -> bytes:
     output = io.BytesIO()
     module.operation.write_bytecode(output)
     return output.getvalue()
+
+
+def to_portable(module: Module) -> bytes:
+    # Only the mixed form can hold a unit attribute, which no_inline is.
+    return jax_mlir.serialize_portable_artifact(
+        module, STABLEHLO_VERSION, use_mixed_serialization=True
+    )
 
 
 def to_text(module: Module) -> str:

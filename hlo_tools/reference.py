@@ -17,7 +17,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "clamped_silu": lambda x: jnp.minimum(x, CLAMP) * jax.nn.sigmoid(1.702 * jnp.minimum(x, CLAMP)),
 }
 
-_einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+exact_einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
 def _f32(x: Array) -> Array:
@@ -31,7 +31,7 @@ def embedding(table: Array | Quantized, ids: Array) -> Array:
 
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
-    product = _einsum("tk,nk->tn", x, _f32(weight))
+    product = exact_einsum("tk,nk->tn", x, _f32(weight))
     return product if bias is None else product + _f32(bias)
 
 
@@ -39,11 +39,11 @@ def low_rank(y: Array, x: Array, ids: Array, ends: Array, down: Array, up: Array
     """Adapter i, from 1 on, has the ranks from `ends[i - 1]` to `ends[i]`; 0 has none."""
     owners = (jnp.arange(len(down))[:, None] >= ends).sum(axis=1)
     hidden = jnp.where(owners == ids[:, None], linear(x, down), 0)
-    return y + _einsum("tr,rn->tn", hidden, _f32(up))
+    return y + exact_einsum("tr,rn->tn", hidden, _f32(up))
 
 
 def head_linear(x: Array, weight: Array) -> Array:
-    return _einsum("thk,hnk->thn", x, _f32(weight))
+    return exact_einsum("thk,hnk->thn", x, _f32(weight))
 
 
 def rms_norm(x: Array, weight: Array | None = None, *, epsilon: float, offset: float = 0) -> Array:

@@ -1,14 +1,12 @@
 """What the attention ops compute, in plain JAX. Kernels are tested against these."""
 
-import functools
-
 import jax.numpy as jnp
 from jax import Array, lax
 
+from hloserve.hlo_tools.reference import exact_einsum
+
 QUERY_TILE = 16  # attention works on this many queries of one request at once,
 KEY_TILE = 128  # and on about this many stored positions
-
-_einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
 def paged_attention(
@@ -118,12 +116,12 @@ def _attend(
         )
         latest = positions if mutual_end is None else jnp.maximum(positions, mutual_end - 1)
         is_seen = (keys <= latest) & (keys > positions - window if window else True)
-        scores = capped(_einsum("qhgd,shd->qhgs", tile, kv[:, 0]), soft_cap)
+        scores = capped(exact_einsum("qhgd,shd->qhgs", tile, kv[:, 0]), soft_cap)
         scores = jnp.where(is_seen, scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         decay, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
         total = total * decay + weights.sum(axis=-1, keepdims=True)
-        return new_peak, total, mixed * decay + _einsum("qhgs,shd->qhgd", weights, kv[:, last])
+        return new_peak, total, mixed * decay + exact_einsum("qhgs,shd->qhgd", weights, kv[:, last])
 
     zeros = jnp.zeros((*tile.shape[:-1], 1), jnp.float32)
     start = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros_like(tile))

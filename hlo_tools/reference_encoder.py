@@ -1,13 +1,11 @@
 """What the ops over whole requests compute, in plain JAX. Kernels are tested against these."""
 
-import functools
-
 import jax.numpy as jnp
 from jax import Array, lax
 
-TILE = 128  # attention works on this many queries of one request at once, and as many keys
+from hloserve.hlo_tools.reference import exact_einsum
 
-_einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+TILE = 128  # attention works on this many queries of one request at once, and as many keys
 
 
 def self_attention(
@@ -34,11 +32,11 @@ def self_attention(
                 for x in (k, v)
             )
             is_seen = (at < high) & (at - slots <= after) & (slots - at <= before)
-            scores = jnp.where(is_seen, _einsum("qhgd,shd->qhgs", tile, keys), -jnp.inf)
+            scores = jnp.where(is_seen, exact_einsum("qhgd,shd->qhgs", tile, keys), -jnp.inf)
             highest = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
             decay, shares = jnp.exp(peak - highest), jnp.exp(scores - highest)
             total = total * decay + shares.sum(axis=-1, keepdims=True)
-            return highest, total, mixed * decay + _einsum("qhgs,shd->qhgd", shares, values)
+            return highest, total, mixed * decay + exact_einsum("qhgs,shd->qhgd", shares, values)
 
         zeros = jnp.zeros((*tile.shape[:-1], 1), jnp.float32)
         sums = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros_like(tile))
@@ -61,6 +59,6 @@ def pool_rows(x: Array, indices: Array, starts: Array, *, mean: bool) -> Array:
     is_own = (firsts[:, None] <= slots) & (slots <= indices[:, None])
     # A share of zero would not keep one request's NaN from the others.
     is_finite = jnp.isfinite(x).all(axis=1)
-    sums = _einsum("lt,td->ld", is_own.astype(x.dtype), jnp.where(is_finite[:, None], x, 0))
+    sums = exact_einsum("lt,td->ld", is_own.astype(x.dtype), jnp.where(is_finite[:, None], x, 0))
     is_spoilt = (is_own & ~is_finite).any(axis=1, keepdims=True)
     return jnp.where(is_spoilt, jnp.nan, sums / (indices + 1 - firsts)[:, None])

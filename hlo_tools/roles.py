@@ -1,52 +1,42 @@
 """Tells which parameter plays each role: by its name, or else by its type."""
 
 from collections.abc import Mapping
+from typing import Any
 
-from hloserve.hlo_tools.contract import (
-    OPTIONAL_ROLES,
-    Role,
-)
+from hloserve.hlo_tools.contract import OPTIONAL_ROLES, Role
 from hloserve.hlo_tools.signature import Parameter, TensorType
 
-ROLE_TYPES = {
-    Role.INPUT_IDS: "i32[T]",
-    Role.INPUT_POSITIONS: "i32[T]",
-    Role.QUERY_START_LOC: "i32[R+1]",
-    Role.SEQ_LENS: "i32[R]",
-    Role.BLOCK_TABLES: "i32[R,P] or i32[R*P]",
-    Role.REQUEST_DISTRIBUTION: "i32[3]",
-    Role.LOGITS_INDICES: "i32[L]",
-    Role.WINDOW_BLOCK_TABLES: "i32[R,P] or i32[R*P]",
-    Role.STATE_READS: "i32[R]",
-    Role.STATE_WRITES: "i32[T]",
-    Role.INPUT_EMBEDS: "f32[T,D]",
-    Role.TOKEN_TYPE_IDS: "i32[T]",
-    Role.ADAPTER_IDS: "i32[T]",
-    Role.EMBEDS_MASK: "i32[T]",
-    Role.ROPE_POSITIONS: "i32[T,3]",
-    Role.IMAGE_PLACES: "i32[T,4]",
-    Role.PATCH_START_LOC: "i32[R+1]",
+# Each role's shape, in the sizes of docs/programs.md. D is any width, and a table may also be flat.
+ROLE_AXES = {
+    Role.INPUT_IDS: ("T",),
+    Role.INPUT_POSITIONS: ("T",),
+    Role.QUERY_START_LOC: ("R+1",),
+    Role.SEQ_LENS: ("R",),
+    Role.BLOCK_TABLES: ("R", "P"),
+    Role.REQUEST_DISTRIBUTION: ("3",),
+    Role.LOGITS_INDICES: ("L",),
+    Role.WINDOW_BLOCK_TABLES: ("R", "P"),
+    Role.STATE_READS: ("R",),
+    Role.STATE_WRITES: ("T",),
+    Role.INPUT_EMBEDS: ("T", "D"),
+    Role.TOKEN_TYPE_IDS: ("T",),
+    Role.ADAPTER_IDS: ("T",),
+    Role.EMBEDS_MASK: ("T",),
+    Role.ROPE_POSITIONS: ("T", "3"),
+    Role.IMAGE_PLACES: ("T", "4"),
+    Role.PATCH_START_LOC: ("R+1",),
 }
-# For each role but the tables, the size that its length gives, and by how much it exceeds it.
-ROLE_LENGTHS = {
-    Role.INPUT_IDS: ("T", 0),
-    Role.INPUT_POSITIONS: ("T", 0),
-    Role.QUERY_START_LOC: ("R", 1),
-    Role.SEQ_LENS: ("R", 0),
-    Role.REQUEST_DISTRIBUTION: ("3", 0),
-    Role.LOGITS_INDICES: ("L", 0),
-    Role.STATE_READS: ("R", 0),
-    Role.STATE_WRITES: ("T", 0),
-    Role.INPUT_EMBEDS: ("T", 0),
-    Role.TOKEN_TYPE_IDS: ("T", 0),
-    Role.ADAPTER_IDS: ("T", 0),
-    Role.EMBEDS_MASK: ("T", 0),
-    Role.ROPE_POSITIONS: ("T", 0),
-    Role.IMAGE_PLACES: ("T", 0),
-    Role.PATCH_START_LOC: ("R", 1),
-}
-ROLE_WIDTHS = {Role.INPUT_EMBEDS: None, Role.ROPE_POSITIONS: 3, Role.IMAGE_PLACES: 4}  # or any
 _MAX_LISTED = 8
+
+
+def role_dtype(role: Role) -> str:
+    return "f32" if role is Role.INPUT_EMBEDS else "i32"
+
+
+def role_shape(role: Role, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
+    """`sizes` are numbers, or JAX's symbolic ones."""
+    sizes = {**sizes, "R+1": sizes["R"] + 1}
+    return tuple(int(axis) if axis.isdigit() else sizes[axis] for axis in ROLE_AXES[role])
 
 
 def last_component(name: str) -> str:
@@ -60,25 +50,26 @@ def last_component(name: str) -> str:
 def _implied_sizes(role: Role, type: TensorType, known: Mapping[str, int]) -> dict[str, int] | None:
     """What `type` says of the sizes if it plays `role`, or None if it cannot."""
     implied: dict[str, int | None]
-    match type.dims:
-        case (length, int(width)) if ROLE_WIDTHS.get(role, 0) in (None, width):
+    match ROLE_AXES[role], type.dims:
+        case ("T", axis), (length, int(width)) if axis in ("D", str(width)):
             implied = {"T": length}
-        case _ if role in ROLE_WIDTHS:
-            return None
-        case (rows, pages) if role not in ROLE_LENGTHS:
+        case ("R", "P"), (rows, pages):
             implied = {"R": rows, "P": pages}
-        case (length,) if role not in ROLE_LENGTHS:
+        case ("R", "P"), (length,):
             if length is not None and (length == 0 or length % known.get("R", 1)):
                 return None
             implied = {"P": length // known["R"] if length and "R" in known else None}
-        case (length,):
-            name, excess = ROLE_LENGTHS[role]
-            implied = {name: None if length is None else length - excess}
+        case ("R+1",), (length,):
+            implied = {"R": None if length is None else length - 1}
+        case ("3",), (None | 3,):
+            implied = {}
+        case ("T" | "R" | "L" as axis,), (length,):
+            implied = {axis: length}
         case _:
             return None
     fixed = {name: size for name, size in implied.items() if size is not None}
     agrees = all(size > 0 and known.get(name, size) == size for name, size in fixed.items())
-    return fixed if type.dtype == ROLE_TYPES[role][:3] and agrees else None
+    return fixed if type.dtype == role_dtype(role) and agrees else None
 
 
 def resolve_roles(
@@ -138,12 +129,10 @@ def resolve_roles(
 
 
 def _expected(role: Role, sizes: Mapping[str, int]) -> str:
-    known = [
-        f"{name} = {size}"
-        for name, size in sizes.items()
-        if name in ROLE_TYPES[role] and name != "3"
-    ]
-    return ROLE_TYPES[role] + (f" with {' and '.join(known)}" if known else "")
+    axes = ",".join(ROLE_AXES[role])
+    known = " and ".join(f"{name} = {size}" for name, size in sizes.items() if name in axes)
+    flat = " or i32[R*P]" if axes == "R,P" else ""
+    return f"{role_dtype(role)}[{axes}]{flat}" + (f" with {known}" if known else "")
 
 
 def listed(parameters: list[Parameter]) -> str:

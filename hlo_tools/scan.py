@@ -45,7 +45,7 @@ def scan(signature: Signature, weights_file: WeightsFile | None = None) -> Scan:
     kv_caches = tuple(p for p in signature.parameters if p.aliased_output is not None)
     others = [p for p in signature.parameters if p.aliased_output is None]
     violations: list[str] = []
-    sizes = {"3": 3}
+    sizes: dict[str, int] = {}
     outputs = _find_outputs(signature, kv_caches, sizes, violations)
     roles, disputed = resolve_roles(others, weights_file or {}, sizes, violations)
     kinds = tuple(_kind(p, roles) for p in kv_caches)
@@ -57,7 +57,6 @@ def scan(signature: Signature, weights_file: WeightsFile | None = None) -> Scan:
     taken = {p.index for p in (*roles.values(), *disputed)}
     weights = tuple(p for p in others if p.index not in taken)
     _check_weights(weights, weights_file, violations)
-    del sizes["3"]
     return Scan(roles, kv_caches, kinds, weights, outputs, sizes, tuple(violations))
 
 

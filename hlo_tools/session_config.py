@@ -10,7 +10,7 @@ from hloserve.hlo_tools.contract import DEFAULT_BLOCK_SIZE, CacheKind, Result, R
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.pool_sizes import Demand, choose_sizes
 from hloserve.hlo_tools.program import Program
-from hloserve.hlo_tools.roles import ROLE_LENGTHS
+from hloserve.hlo_tools.roles import role_shape
 from hloserve.hlo_tools.scan import Scan, scan
 from hloserve.hlo_tools.signature import DTYPES, Signature, TensorType
 from hloserve.hlo_tools.step_sizes import MAX_STEP_SIZES, context_length, default_sizes, step_size
@@ -183,18 +183,14 @@ class SessionConfig:
 
     def parameter_types(self, signature: Signature, shape: StepShape) -> list[TensorType]:
         """The static types of the parameters for steps up to `shape`. Fixed sizes stay."""
-        sizes = {"T": shape.tokens, "R": shape.requests, "L": shape.logits, "3": 3}
-        sizes |= scan(signature).sizes
-        table, types = (sizes["R"], self.max_blocks_per_seq), [p.type for p in signature.parameters]
+        sizes = {"T": shape.tokens, "R": shape.requests, "L": shape.logits}
+        sizes |= {**scan(signature).sizes, "P": self.max_blocks_per_seq}
+        types = [p.type for p in signature.parameters]
         for role, index in self.role_indices.items():
-            if role in ROLE_LENGTHS:
-                name, excess = ROLE_LENGTHS[role]
-                types[index] = replace(
-                    types[index], dims=(sizes[name] + excess, *types[index].dims[1:])
-                )
-            else:
-                is_flat = len(types[index].dims) == 1
-                types[index] = TensorType("i32", (math.prod(table),) if is_flat else table)
+            given = types[index].dims
+            dims = role_shape(role, {**sizes, "D": given[-1]})
+            is_flat = len(given) < len(dims)
+            types[index] = replace(types[index], dims=(math.prod(dims),) if is_flat else dims)
         buffers = zip(self.kv_cache_indices, self.cache_kinds, self.slice_byte_size, strict=True)
         for index, kind, slice_bytes in buffers:
             dtype, (_, *rest), count = types[index].dtype, types[index].dims, self.pool_sizes[kind]

@@ -22,7 +22,6 @@ class Batch(NamedTuple):
     state_writes: jax.Array | None = None  # [T]
     input_embeds: jax.Array | None = None  # float32 [T, D]
     token_type_ids: jax.Array | None = None  # [T]; for an encoder, 1 in a pair's second text
-    adapter_ids: jax.Array | None = None  # no exported step gets them; a pass adds them
     embeds_mask: jax.Array | None = None  # [T]; 1 where `input_embeds` has an image's features
     rope_positions: jax.Array | None = None  # [T, 3]
     image_places: jax.Array | None = None  # [T, 4]; a token's row and column, and its tile's

@@ -9,18 +9,14 @@ from hloserve.common.cache import ArtifactCache, Holder, mark_damaged
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import DRAFT_FILE, PROGRAM_FILES, VISION_FILE, WEIGHTS_FILE
 from hloserve.hlo_tools.manifest import Manifest
+from hloserve.models.checkpoints.gguf_names import gguf_parts, projector_beside
 from hloserve.models.checkpoints.layout import (
     MODULE_FILES,
     TEXT_FILES,
     checked_block_size,
     is_bundle,
 )
-from hloserve.models.checkpoints.locate import (
-    downloaded_source,
-    gguf_parts,
-    local_source,
-    projector_beside,
-)
+from hloserve.models.checkpoints.locate import downloaded_source, local_source
 
 KIND = "bundles"
 EXPORTER_LAYERS = ("common", "hlo_tools", "models")  # this layer, and all that it may import

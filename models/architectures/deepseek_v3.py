@@ -8,21 +8,23 @@ from hloserve.models.layers.architecture import Architecture, Gguf, Rules
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP, Experts, SigmoidMixture
 from hloserve.models.layers.fields import Count, Factor, Size
-from hloserve.models.layers.gguf_keys import (
-    SIGMOID,
-    Metadata,
-)
+from hloserve.models.layers.gguf_keys import SIGMOID, Metadata
 from hloserve.models.layers.latent_attention import LatentAttention, LatentConfig
 
-_GLM = {"moe_intermediate_size": 1536, "n_routed_experts": 64, "routed_scaling_factor": 1.8}
-_GLM |= {
+_GLM = {  # its defaults, where they differ
+    "first_k_dense_replace": 1,
+    "max_position_embeddings": 202752,
+    "moe_intermediate_size": 1536,
+    "n_group": 1,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
     "q_lora_rank": 768,
     "qk_nope_head_dim": 192,
-    "v_head_dim": 256,
-    "n_group": 1,
+    "rms_norm_eps": 1e-5,
+    "routed_scaling_factor": 1.8,
     "topk_group": 1,
+    "v_head_dim": 256,
 }
-_GLM |= {"num_experts_per_tok": 4, "max_position_embeddings": 202752, "rms_norm_eps": 1e-5}
 
 
 class DeepseekV3Config(LatentConfig):
@@ -44,7 +46,7 @@ class DeepseekV3Config(LatentConfig):
     @classmethod
     def given_fields(cls, raw: Mapping[str, Any]) -> dict[str, Any]:
         is_glm = raw["model_type"] == "glm4_moe_lite"
-        return (_GLM | {"first_k_dense_replace": 1} if is_glm else {}) | super().given_fields(raw)
+        return (_GLM if is_glm else {}) | super().given_fields(raw)
 
     def is_dense(self, layer: int) -> bool:
         if self.mlp_layer_types is None:

@@ -4,13 +4,9 @@ from typing import Any
 
 from pydantic import Field
 
-from hloserve.models.layers.architecture import (
-    Architecture,
-    Gguf,
-    Rules,
-)
+from hloserve.models.layers.architecture import Architecture, Gguf, Rules
 from hloserve.models.layers.attention import Attention
-from hloserve.models.layers.config import Activation
+from hloserve.models.layers.basic import Activation
 from hloserve.models.layers.decoder import Decoder, Layer, SandwichLayer
 from hloserve.models.layers.feed_forward import MLP
 from hloserve.models.layers.fields import Factor, Size

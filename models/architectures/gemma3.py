@@ -2,12 +2,7 @@
 
 from typing import Any
 
-from hloserve.models.layers.architecture import (
-    Architecture,
-    Gguf,
-    Rules,
-    Wrapper,
-)
+from hloserve.models.layers.architecture import Architecture, Gguf, Rules, Wrapper
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.decoder import Decoder, Layer, SandwichLayer
 from hloserve.models.layers.feed_forward import MLP

@@ -9,18 +9,13 @@ from pydantic import AliasChoices, Field
 
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models.flax_nnx import nnx
-from hloserve.models.layers.architecture import (
-    Architecture,
-    Gguf,
-    Rules,
-    split_rows,
-)
+from hloserve.models.layers.architecture import Architecture, Gguf, Rules, split_rows
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.basic import Embedding, LayerNorm, Linear
 from hloserve.models.layers.config import DecoderConfig
 from hloserve.models.layers.context import Context
 from hloserve.models.layers.decoder import Decoder, Layer
-from hloserve.models.layers.fields import Size
+from hloserve.models.layers.fields import Depth, Size
 from hloserve.models.layers.gguf_keys import Metadata
 
 
@@ -28,8 +23,8 @@ class GPT2Config(DecoderConfig):
     vocab_size: Size = 50257
     hidden_size: Size = Field(768, validation_alias=AliasChoices("n_embd", "hidden_size"))
     intermediate_size: int = Field(0, ge=0, lt=2**31, validation_alias="n_inner")
-    num_hidden_layers: int = Field(
-        12, gt=0, le=1024, validation_alias=AliasChoices("n_layer", "num_hidden_layers")
+    num_hidden_layers: Depth = Field(
+        12, validation_alias=AliasChoices("n_layer", "num_hidden_layers")
     )
     num_attention_heads: Size = Field(
         12, validation_alias=AliasChoices("n_head", "num_attention_heads")

@@ -5,11 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
 
-from hloserve.models.layers.architecture import (
-    Architecture,
-    Gguf,
-    Rules,
-)
+from hloserve.models.layers.architecture import Architecture, Gguf, Rules
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import Experts, MixtureOfExperts

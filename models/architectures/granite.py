@@ -44,11 +44,8 @@ class GraniteConfig(MambaConfig):
         return self.model_type == "granitemoehybrid"
 
     def has_mamba(self, layer: int) -> bool:
-        is_listed = self.layer_types is None or self.layer_types[layer] in (
-            "mamba",
-            "linear_attention",
-        )
-        return self.is_hybrid and is_listed
+        kind = "mamba" if self.layer_types is None else self.layer_types[layer]
+        return self.is_hybrid and kind in ("mamba", "linear_attention")
 
     def check(self) -> None:
         self.check_layers("layer_types")
@@ -86,10 +83,8 @@ def build(config: GraniteConfig) -> Decoder:
 
 
 def rules(config: GraniteConfig) -> Rules:
-    shared, inner = (
-        "mlp.shared_experts" if config.num_local_experts else "mlp",
-        config.shared_intermediate_size,
-    )
+    shared = "mlp.shared_experts" if config.num_local_experts else "mlp"
+    inner = config.shared_intermediate_size
     return {
         r"\.mamba\.": ".self_attn.",
         **config.mamba_rules,

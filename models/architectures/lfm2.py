@@ -14,10 +14,7 @@ from hloserve.models.layers.convolution import GatedConvolution, taps_first
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP, Experts, SigmoidMixture
 from hloserve.models.layers.fields import Count, Factor, Size
-from hloserve.models.layers.gguf_keys import (
-    SIGMOID,
-    Metadata,
-)
+from hloserve.models.layers.gguf_keys import SIGMOID, Metadata
 
 
 class Lfm2Config(DecoderConfig):

@@ -6,12 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from hloserve.models.layers.architecture import (
-    Architecture,
-    Gguf,
-    Wrapper,
-    unpaired_heads,
-)
+from hloserve.models.layers.architecture import Architecture, Gguf, Wrapper, unpaired_heads
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.context import Context
 from hloserve.models.layers.decoder import Decoder, Layer
@@ -20,14 +15,15 @@ from hloserve.models.layers.fields import Size
 from hloserve.models.layers.gguf_keys import Metadata
 from hloserve.models.layers.windows import WindowedConfig
 
-_YARN = {
+_YARN = {  # of Ministral 3
     "rope_type": "yarn",
     "rope_theta": 1e6,
     "factor": 16.0,
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
+    "original_max_position_embeddings": 16384,
+    "llama_4_scaling_beta": 0.1,
 }
-_YARN |= {"original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}
 _MINISTRAL = {"head_dim": 128, "max_position_embeddings": 262144, "rms_norm_eps": 1e-5}
 
 
@@ -48,26 +44,21 @@ class MistralConfig(WindowedConfig):
 
 
 class GrowingAttention(Attention):
-    def __init__(self, config: MistralConfig, window: int) -> None:
+    def __init__(self, config: MistralConfig, *, window: int) -> None:
         super().__init__(config, window=window)
-        self.beta, self.span = (
-            config.llama_4_scaling_beta,
-            config.rope.original_max_position_embeddings,
-        )
+        self.beta = config.llama_4_scaling_beta
+        self.span = config.rope.original_max_position_embeddings
 
     def heads(self, x: Array, context: Context) -> tuple[Array, Array, Array]:
         q, k, v = super().heads(x, context)
-        if self.beta:
-            spans = (context.batch.input_positions // self.span).astype(jnp.float32)
-            q *= (1 + self.beta * jnp.log1p(spans))[:, None, None]
-        return q, k, v
+        spans = (context.batch.input_positions // self.span).astype(jnp.float32)
+        return q * (1 + self.beta * jnp.log1p(spans))[:, None, None], k, v
 
 
 def build(config: MistralConfig) -> Decoder:
+    kind = GrowingAttention if config.llama_4_scaling_beta else Attention
     windows = map(config.window, range(config.num_hidden_layers))
-    return Decoder(
-        config, [Layer(config, GrowingAttention(config, w), MLP(config)) for w in windows]
-    )
+    return Decoder(config, [Layer(config, kind(config, window=w), MLP(config)) for w in windows])
 
 
 def gguf_fields(file: Metadata) -> dict[str, Any]:

@@ -5,12 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from hloserve.models.layers.architecture import (
-    Architecture,
-    Gguf,
-    Rules,
-    split_rows,
-)
+from hloserve.models.layers.architecture import Architecture, Gguf, Rules, split_rows
 from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP

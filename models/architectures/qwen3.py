@@ -2,6 +2,7 @@
 
 from hloserve.models.layers.architecture import Architecture, Gguf
 from hloserve.models.layers.attention import Attention
+from hloserve.models.layers.config import DecoderConfig
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP
 from hloserve.models.layers.fields import Size
@@ -14,15 +15,17 @@ class Qwen3Config(SwitchedWindowConfig):
     attention_bias: bool = False
 
 
-def build(config: Qwen3Config) -> Decoder:
-    def layer(index: int) -> Layer:
-        bias, window = config.attention_bias, config.window(index)
-        attention = Attention(
-            config, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window, keeps_all=True
-        )
-        return Layer(config, attention, MLP(config))
+def attention(config: DecoderConfig, bias: bool, window: int = 0) -> Attention:
+    """Qwen3-MoE and Qwen3-VL have it too."""
+    return Attention(
+        config, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window, keeps_all=True
+    )
 
-    return Decoder(config, [layer(index) for index in range(config.num_hidden_layers)])
+
+def build(config: Qwen3Config) -> Decoder:
+    windows = map(config.window, range(config.num_hidden_layers))
+    mixers = (attention(config, config.attention_bias, window) for window in windows)
+    return Decoder(config, [Layer(config, mixer, MLP(config)) for mixer in mixers])
 
 
 GGUF = Gguf("qwen3", "qwen3")

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import AliasChoices, Field
 
+from hloserve.models.architectures import qwen3
 from hloserve.models.layers.architecture import Architecture, Gguf
-from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP, Experts, MixtureOfExperts
 from hloserve.models.layers.fields import Size
@@ -40,10 +40,7 @@ class Qwen3MoeConfig(SwitchedWindowConfig):
 
 def build(config: Qwen3MoeConfig) -> Decoder:
     def layer(index: int) -> Layer:
-        bias, window = config.attention_bias, config.window(index)
-        attention = Attention(
-            config, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window, keeps_all=True
-        )
+        attention = qwen3.attention(config, config.attention_bias, config.window(index))
         if not config.has_experts(index):
             return Layer(config, attention, MLP(config))
         experts = Experts(config, config.num_experts, config.moe_intermediate_size)

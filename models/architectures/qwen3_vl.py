@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from hloserve.models.architectures import qwen3
 from hloserve.models.layers.architecture import Architecture, Gguf, Wrapper
-from hloserve.models.layers.attention import Attention
 from hloserve.models.layers.config import DecoderConfig
 from hloserve.models.layers.decoder import Decoder, Layer
 from hloserve.models.layers.feed_forward import MLP
@@ -22,12 +22,10 @@ class Qwen3VLConfig(DecoderConfig):
 
 
 def build(config: Qwen3VLConfig) -> Decoder:
-    def layer() -> Layer:
-        bias = config.attention_bias
-        attention = Attention(config, qkv_bias=bias, output_bias=bias, qk_norm=True)
-        return Layer(config, attention, MLP(config))
-
-    layers = [layer() for _ in range(config.num_hidden_layers)]
+    layers = [
+        Layer(config, qwen3.attention(config, config.attention_bias), MLP(config))
+        for _ in range(config.num_hidden_layers)
+    ]
     return Decoder(config, layers, rope_sections=config.mrope_section)
 
 

@@ -1,21 +1,18 @@
-"""Finds each weight of the decoder among a checkpoint's tensors."""
+"""Finds each weight of a model among a checkpoint's tensors."""
 
-import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from hloserve.common.errors import HloserveError
-from hloserve.common.text_files import read_json
 from hloserve.hlo_tools.contract import WRAPPERS
-from hloserve.models.checkpoints.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE
+from hloserve.models.checkpoints.layout import CONFIG_FILE
 from hloserve.models.checkpoints.tensors import (
     FLOAT_DTYPES,
     ComputedTensor,
     FileTensor,
     Span,
-    read_tensors,
     rearranged,
     stacked,
     weight_shape,
@@ -34,59 +31,6 @@ _HARMLESS = re.compile(
 )
 _SIGHT = re.compile(r"(vision_(tower|model)|visual|embed_vision|multi_modal_projector|connector)\.")
 _HEARING = re.compile(r"(audio_tower|embed_audio)\.")
-
-logger = logging.getLogger(__name__)
-
-
-def shard_names(index: Path) -> list[str]:
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise HloserveError(f"{index} has no weight_map; download it again")
-    for name in weight_map.values():
-        if not isinstance(name, str) or not re.fullmatch(r"[^/\\\0]+\.safetensors", name):
-            raise HloserveError(
-                f"{index} names the shard {name!r}; it must be a .safetensors file in that folder"
-            )
-    return sorted(set(weight_map.values()))
-
-
-def no_weights_error(model: str, file_names: list[str]) -> HloserveError:
-    """Says why a checkpoint with these files has no weights to load."""
-    by_suffix = {Path(name).suffix: name for name in file_names if name != "training_args.bin"}
-    if name := by_suffix.get(".safetensors"):
-        return HloserveError(
-            f"{model} has {name} but neither {SINGLE_FILE} nor {INDEX_FILE}; download the index, "
-            "or merge an adapter into its base model"
-        )
-    if name := by_suffix.get(".bin") or by_suffix.get(".pth") or by_suffix.get(".pt"):
-        return HloserveError(
-            f"{model} has only pickled weights ({name}), which can run code when loaded; convert "
-            "them to safetensors with transformers' save_pretrained"
-        )
-    return HloserveError(f"{model} has no {SINGLE_FILE} or {INDEX_FILE}; download the weights")
-
-
-def folder_tensors(folder: Path) -> dict[str, FileTensor]:
-    tensors: dict[str, FileTensor] = {}
-    for path in _weight_files(folder):
-        for name, tensor in read_tensors(path).items():
-            if tensors.setdefault(name, tensor) is not tensor:
-                raise HloserveError(f"{folder} holds {name} twice; download its shards again")
-    return tensors
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    if not (folder / INDEX_FILE).exists():
-        raise no_weights_error(str(folder), sorted(path.name for path in folder.iterdir()))
-    names = shard_names(folder / INDEX_FILE)
-    if missing := [name for name in names if not (folder / name).is_file()]:
-        raise HloserveError(
-            f"{folder} lacks {len(missing)} of its {len(names)} shards, starting with "
-            f"{missing[0]}; finish the download"
-        )
-    return [folder / name for name in names]
 
 
 class Checkpoint:
@@ -118,7 +62,7 @@ class Checkpoint:
         return "mtp.fc.weight" in self._tensors
 
     def tie_head(self) -> bool:
-        """Drops the saved head, unless it differs from the embedding: transformers then uses it."""
+        """Drops the saved head. Returns False, and keeps it, if it differs from the embedding."""
         if HEAD not in self._tensors:
             return True
         head = self._tensors[HEAD]
@@ -128,8 +72,6 @@ class Checkpoint:
         )
         if is_same:
             del self._tensors[HEAD]
-        else:
-            logger.warning("tie_word_embeddings is set, but %s differs, and is used", HEAD)
         return is_same
 
     def take(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, FileTensor]:

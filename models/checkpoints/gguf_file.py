@@ -16,7 +16,7 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 from hloserve.common.errors import HloserveError
 from hloserve.common.text_files import refuse_lfs_pointer
 from hloserve.hlo_tools.formats import GGUF_FORMATS
-from hloserve.models.checkpoints.locate import gguf_parts
+from hloserve.models.checkpoints.gguf_names import gguf_parts
 from hloserve.models.checkpoints.tensors import FLOAT_DTYPES, Span, StoredTensor
 
 # Of all parts together. The largest vocabularies take 16 MB, and 1.3 million values.
@@ -42,10 +42,8 @@ def read_gguf(path: Path) -> GgufFile:
     parts, reader, whole = gguf_parts(path), _Reader(), GgufFile({}, {})
     for number, part in enumerate(parts):
         file = reader.read(part)
-        if (file.keys.get("split.no", 0), file.keys.get("split.count") or 1) != (
-            number,
-            len(parts),
-        ):
+        stated = file.keys.get("split.no", 0), file.keys.get("split.count") or 1
+        if stated != (number, len(parts)):
             raise HloserveError(
                 f"{part} is named as part {number + 1} of {len(parts)}, but its split.no and "
                 "split.count disagree; give the parts their first names, NAME-00001-of-0000N.gguf"

@@ -10,18 +10,13 @@ from huggingface_hub import HfApi, errors, snapshot_download
 
 from hloserve.common.errors import HloserveError
 from hloserve.models.architectures import read_config
-from hloserve.models.checkpoints.checkpoint import no_weights_error, shard_names
 from hloserve.models.checkpoints.encoder_model import is_encoder, read_encoder
+from hloserve.models.checkpoints.gguf_names import gguf_choices, part_names, projector_among
 from hloserve.models.checkpoints.layout import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, TEXT_FILES
-from hloserve.models.checkpoints.locate import (
-    downloaded_source,
-    gguf_choices,
-    hub_gguf,
-    part_names,
-    projector_among,
-)
+from hloserve.models.checkpoints.locate import downloaded_source, hub_gguf
 from hloserve.models.checkpoints.quantized import read_scheme
 from hloserve.models.checkpoints.sentence_files import module_files
+from hloserve.models.checkpoints.weight_files import no_weights_error, shard_names
 
 
 def download_text_files(repo_id: str) -> Path:

@@ -9,8 +9,8 @@ from hloserve.common.text_files import read_settings, without_nulls
 from hloserve.models.checkpoints.checkpoint import Checkpoint
 from hloserve.models.checkpoints.gguf_file import read_gguf
 from hloserve.models.checkpoints.gguf_model import explained, metadata_of
+from hloserve.models.checkpoints.gguf_names import projector_beside
 from hloserve.models.checkpoints.layout import CONFIG_FILE, IMAGES_FILE, PROCESSOR_FILE
-from hloserve.models.checkpoints.locate import projector_beside
 from hloserve.models.checkpoints.tensors import FileTensor
 from hloserve.models.layers.config import DecoderConfig
 from hloserve.models.layers.rope import section_of
@@ -66,10 +66,8 @@ def gguf_tower(model: Path, text: DecoderConfig) -> TowerModel | None:
         usual = Settings({}, vision, keys.fields(image_mean="image_mean", image_std="image_std"))
         tower = family.build(family.gguf_settings(keys, usual), text.hidden_size)
         # Early converters gave these two each other's names, which shows in the size of a bias.
-        is_swapped = keys.shapes.get("v.blk.0.ffn_down.bias", (0,))[0] not in (
-            0,
-            vision["hidden_size"],
-        )
+        bias = keys.shapes.get("v.blk.0.ffn_down.bias")
+        is_swapped = bias is not None and bias[0] != vision["hidden_size"]
     swap = {"ffn_up": "ffn_first", "ffn_down": "ffn_up", "ffn_first": "ffn_down"}
     rules = {r"^(a|mm\.a)\.": None}, swap if is_swapped else {}, tower.gguf_rules()
     return TowerModel(tower, Checkpoint(path, file.tensors.items(), rules, "metadata"))

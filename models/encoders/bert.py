@@ -10,17 +10,17 @@ from pydantic import Field
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
 from hloserve.models.batch import Batch
-from hloserve.models.encoders.family import Activation, Body, EncoderConfig, Family
+from hloserve.models.encoders.family import Body, EncoderConfig, Family
 from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.architecture import Rules
-from hloserve.models.layers.basic import Embedding, LayerNorm, Linear, op_activation
-from hloserve.models.layers.fields import Size, validated
+from hloserve.models.layers.basic import Activation, Embedding, LayerNorm, Linear, op_activation
+from hloserve.models.layers.fields import Depth, Size, validated
 
 
 class BertConfig(EncoderConfig):
     vocab_size: Size = 30522
     intermediate_size: Size = 3072
-    num_hidden_layers: int = Field(12, gt=0, le=1024)
+    num_hidden_layers: Depth = 12
     max_position_embeddings: Size = 512
     type_vocab_size: Size = 2
     hidden_act: Activation = "gelu"

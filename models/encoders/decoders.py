@@ -22,7 +22,6 @@ def build(settings: Mapping[str, Any], has_head: bool) -> Body:
     rules = dict(architecture.rules(config))
     if not has_head:
         config = config.model_copy(update={"tie_word_embeddings": True})
-    if config.tie_word_embeddings:
         rules[r"^lm_head\."] = None
     model = architecture.build(config)
     for attention in (layer.self_attn for layer in model.layers):
@@ -35,4 +34,4 @@ def build(settings: Mapping[str, Any], has_head: bool) -> Body:
         attention.is_causal = not looks_ahead
         if looks_ahead and attention.window:  # half of it on each side
             attention.window = attention.window // 2 + 1
-    return Body(model, config.max_model_len, rules)
+    return Body(model, config.max_model_len, rules, has_head and config.tie_word_embeddings)

@@ -4,13 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 from hloserve.common.errors import HloserveError
 from hloserve.models.layers.architecture import Rules
-from hloserve.models.layers.fields import Size
-
-Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "silu", "swish"]
+from hloserve.models.layers.fields import Depth, Size
 
 
 class EncoderConfig(BaseModel):
@@ -22,10 +20,11 @@ class EncoderConfig(BaseModel):
     vocab_size: Size
     hidden_size: Size = 768
     intermediate_size: Size
-    num_hidden_layers: int = Field(gt=0, le=1024)
+    num_hidden_layers: Depth
     num_attention_heads: Size = 12
     max_position_embeddings: Size
     is_decoder: Literal[False] = False
+    is_causal: Literal[False] = False
     add_cross_attention: Literal[False] = False
 
     @property
@@ -44,6 +43,7 @@ class Body:
     model: Any
     max_model_len: int
     rules: Rules
+    ties_head: bool = False  # whether it has a head, and that is its embedding
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
 from hloserve.models.batch import Batch
-from hloserve.models.encoders.family import Activation, Body, EncoderConfig, Family
+from hloserve.models.encoders.family import Body, EncoderConfig, Family
 from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.architecture import Rules, split_rows
-from hloserve.models.layers.basic import Embedding, LayerNorm, Linear, op_activation
+from hloserve.models.layers.basic import Activation, Embedding, LayerNorm, Linear, op_activation
 from hloserve.models.layers.context import Context
-from hloserve.models.layers.fields import Factor, Size, validated
+from hloserve.models.layers.fields import Depth, Factor, Size, validated
 from hloserve.models.layers.rope import Rope, read_rope, section_of
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -24,7 +24,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 class ModernBertConfig(EncoderConfig):
     vocab_size: Size = 50368
     intermediate_size: Size = 1152
-    num_hidden_layers: int = Field(22, gt=0, le=1024)
+    num_hidden_layers: Depth = 22
     max_position_embeddings: Size = 8192
     hidden_activation: Activation = "gelu"
     norm_eps: float = Field(1e-5, ge=0)
@@ -32,6 +32,7 @@ class ModernBertConfig(EncoderConfig):
     attention_bias: bool = False
     mlp_bias: bool = False
     local_attention: Size = 128  # both sides together
+    sliding_window: Size | None = None  # one side; it wins
     global_attn_every_n_layers: Size = 3
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
     global_rope_theta: Factor = 160_000
@@ -66,7 +67,8 @@ class ModernBertLayer(nnx.Module):
         self.down = Linear(inner, hidden, Shard.ROW, config.mlp_bias)
         self.head_dim, self.activation = config.head_dim, op_activation(config.hidden_activation)
         self.rope = ropes[kind]
-        self.window = config.local_attention // 2 + 1 if kind == SLIDING else 0
+        reach = config.sliding_window or config.local_attention // 2
+        self.window = reach + 1 if kind == SLIDING else 0
 
     def __call__(self, x: Array, context: Context) -> Array:
         normed = x if self.attn_norm is None else self.attn_norm(x)

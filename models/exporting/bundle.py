@@ -10,11 +10,7 @@ from rich import progress
 from rich.console import Console
 
 from hloserve.hlo_tools import mlir
-from hloserve.hlo_tools.contract import (
-    BORROWED_FILE,
-    PROGRAM_FILES,
-    WEIGHTS_FILE,
-)
+from hloserve.hlo_tools.contract import BORROWED_FILE, PROGRAM_FILES, WEIGHTS_FILE
 from hloserve.hlo_tools.finite import FiniteCheck
 from hloserve.hlo_tools.manifest import Checksum, Digest, write_manifest
 from hloserve.models.checkpoints.tensors import (

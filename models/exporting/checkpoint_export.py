@@ -1,17 +1,19 @@
 """Turns a Hugging Face checkpoint or a GGUF file into a bundle."""
 
+import logging
 from pathlib import Path
 from typing import NamedTuple
 
 from hloserve.common.errors import HloserveError
 from hloserve.models.architectures import build_model, read_config, stored_rules
-from hloserve.models.checkpoints.checkpoint import Checkpoint, folder_tensors
+from hloserve.models.checkpoints.checkpoint import HEAD, Checkpoint
 from hloserve.models.checkpoints.encoder_model import EncoderModel, is_encoder, read_encoder
 from hloserve.models.checkpoints.hub import download_checkpoint
 from hloserve.models.checkpoints.layout import CONFIG_FILE, checked_block_size, is_bundle
 from hloserve.models.checkpoints.locate import local_source, require_config
 from hloserve.models.checkpoints.quantized import joined, read_scheme
 from hloserve.models.checkpoints.text_side import read_text_files
+from hloserve.models.checkpoints.weight_files import folder_tensors
 from hloserve.models.exporting.bundle import write_bundle
 from hloserve.models.exporting.decoder_programs import trace_decoder
 from hloserve.models.exporting.encoder_export import convert_encoder
@@ -21,6 +23,8 @@ from hloserve.models.exporting.tower_export import export_tower
 from hloserve.models.exporting.weight_tree import WeightTree
 from hloserve.models.layers.architecture import Rules
 from hloserve.models.layers.config import DecoderConfig
+
+logger = logging.getLogger(__name__)
 
 
 def export_checkpoint(
@@ -74,10 +78,10 @@ def convert(
         return
     config, checkpoint, texts = source
     if config.tie_word_embeddings and not checkpoint.tie_head():
+        logger.warning("tie_word_embeddings is set, but %s differs, and is used", HEAD)
         config = config.model_copy(update={"tie_word_embeddings": False})
     model = build_model(config, checkpoint.has_prediction_head)
-    tree = WeightTree(model)
-    tensors = checkpoint.take({name: leaf.shape for name, leaf in tree.leaves.items()})
+    tensors = checkpoint.take(WeightTree(model).shapes)
     if quantizer:
         tensors = quantizer.apply(model, tensors)
     tower = export_tower(model, checkpoint, folder)

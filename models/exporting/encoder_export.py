@@ -13,20 +13,16 @@ from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import DEFAULT_BLOCK_SIZE, Result
 from hloserve.models import ops
 from hloserve.models.batch import Batch
-from hloserve.models.checkpoints.checkpoint import Checkpoint, folder_tensors
+from hloserve.models.checkpoints.checkpoint import HEAD, Checkpoint
 from hloserve.models.checkpoints.encoder_model import EncoderModel
-from hloserve.models.checkpoints.sentence_files import (
-    Dense,
-    LogitScore,
-    Pooling,
-    Recipe,
-)
-from hloserve.models.checkpoints.tensors import FileTensor
+from hloserve.models.checkpoints.sentence_files import Dense, LogitScore, Pooling, Recipe
 from hloserve.models.checkpoints.text_side import read_text_files
+from hloserve.models.checkpoints.weight_files import folder_tensors
 from hloserve.models.exporting.bundle import write_bundle
 from hloserve.models.exporting.program import trace_program
 from hloserve.models.exporting.quantizing import Quantizer
 from hloserve.models.exporting.weight_tree import WeightTree
+from hloserve.models.layers.architecture import Rules
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "Identity": lambda x: x,
@@ -43,14 +39,20 @@ def convert_encoder(
     """Fills an empty `folder`."""
     source, body, recipe = model
     texts, tree = read_text_files(source) | recipe.encoding.as_file(), WeightTree(body.model)
-    tensors = _take(source, body.rules, {name: leaf.shape for name, leaf in tree.leaves.items()})
+    checkpoint = _checkpoint(source, body.rules)
+    if body.ties_head and not checkpoint.tie_head():
+        raise HloserveError(
+            f"{source} has tie_word_embeddings, but its {HEAD} differs from the embedding; set "
+            "that to false, or remove the tensor"
+        )
+    tensors = checkpoint.take(tree.shapes)
     if quantizer:
         tensors = quantizer.apply(body.model, tensors)
     for path, stage in recipe.stages.items():
         if isinstance(stage, Dense):
             shapes = {f"{path}.weight": (stage.out_features, stage.in_features)}
             biases = {f"{path}.bias": (stage.out_features,)} if stage.bias else {}
-            tensors |= _take(source / path, {"^linear": path}, {**shapes, **biases})
+            tensors |= _checkpoint(source / path, {"^linear": path}).take({**shapes, **biases})
 
     def step(weights: Mapping[str, Any], batch: Batch, _: list[Any]) -> tuple[Any, list[Any]]:
         return _outputs(tree.with_leaves(dict(weights)), recipe, weights, batch), []
@@ -62,8 +64,8 @@ def convert_encoder(
     write_bundle(folder, program, tensors, texts, borrows=borrows)
 
 
-def _take(folder: Path, rules: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, FileTensor]:
-    return Checkpoint(folder, folder_tensors(folder).items(), [rules]).take(shapes)
+def _checkpoint(folder: Path, rules: Rules) -> Checkpoint:
+    return Checkpoint(folder, folder_tensors(folder).items(), [rules])
 
 
 def _outputs(

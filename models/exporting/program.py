@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
-from jax.extend import mlir as jax_mlir
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import mlir
@@ -26,15 +25,15 @@ from hloserve.hlo_tools.contract import (
 from hloserve.hlo_tools.formats import Quantized
 from hloserve.hlo_tools.mlir import ir
 from hloserve.hlo_tools.passes.specialize import specialize_shapes
+from hloserve.hlo_tools.roles import role_dtype, role_shape
 from hloserve.hlo_tools.rows.checks import refuse_mixing, refuse_short_tables
-from hloserve.hlo_tools.signature import TensorType
+from hloserve.hlo_tools.signature import DTYPES, TensorType
 from hloserve.models.batch import Batch, Step
 from hloserve.models.caches import Cache, Window, kind_of, pool_types
 from hloserve.models.checkpoints.tensors import Tensor, numpy_dtype, weight_shape
 from hloserve.models.marks import mark_of
 
-STABLEHLO_VERSION = "1.13.0"  # the oldest supported jaxlib reads it, whichever jaxlib writes
-_TRIAL_SIZES = {"T": 61, "R": 13, "P": 11, "L": 17, "num_blocks": 19}  # for the checks
+_TRIAL_SIZES = {"T": 61, "R": 13, "P": 11, "L": 17, "num_blocks": 19}
 _TRIAL_SIZES |= {"num_window_blocks": 23, "num_slots": 29}
 
 
@@ -54,17 +53,13 @@ def trace_program(
     Saved KV is found by the program's bytes, so with `keeps_lines` a moved line loses it.
     """
     t, r, p, num_logits, *counts = jax.export.symbolic_shape(", ".join(_TRIAL_SIZES))
-    shapes = [(t,), (t,), (r + 1,), (r,), (r, p), (3,), (num_logits,), (r, p), (r,), (t,)]
-    shapes += [(t, embeds_size), (t,), (t,), (t,), (t, 3), (t, 4), (r + 1,)]
+    sizes = {"T": t, "R": r, "P": p, "L": num_logits, "D": embeds_size}
     kinds = list(map(kind_of, kv_shapes))
     unused = OPTIONAL_ROLES - {role for kind in kinds for role in CACHE_ROLES.get(kind, ())}
     unused -= {Role.INPUT_EMBEDS, *image_roles} if embeds_size else set()
     unused -= set() if kv_shapes else {Role.TOKEN_TYPE_IDS}
-    roles = {role: shape for role, shape in zip(Role, shapes, strict=True) if role not in unused}
-    batch = [
-        ShapeDtypeStruct(shape, jnp.float32 if role is Role.INPUT_EMBEDS else jnp.int32)
-        for role, shape in roles.items()
-    ]
+    roles = [role for role in Role if role not in unused]
+    batch = [ShapeDtypeStruct(role_shape(role, sizes), DTYPES[role_dtype(role)]) for role in roles]
     pools = pool_types(kv_shapes, dict(zip(CacheKind, counts, strict=True)), block_size)
     arrays = [ShapeDtypeStruct(tensor.shape, numpy_dtype(tensor)) for tensor in weights.values()]
 
@@ -94,12 +89,9 @@ def trace_program(
     with mlir.context():
         module = mlir.parse(exported.mlir_module())
         _annotate(module, names, facts)
-        _check(module, jax.tree.leaves([batch, pools, arrays]), max_model_len)
+        _refuse_wrong_answers(module, jax.tree.leaves([batch, pools, arrays]), max_model_len)
         _forget_paths(module, keeps_lines)
-        # Only the mixed form can hold a unit attribute, which no_inline is.
-        return jax_mlir.serialize_portable_artifact(
-            module, STABLEHLO_VERSION, use_mixed_serialization=True
-        )
+        return mlir.to_portable(module)
 
 
 def _stored_bits(weights: Mapping[str, Tensor]) -> int | None:
@@ -156,7 +148,11 @@ def _types(arrays: Sequence[Any]) -> list[Any]:
     return jax.tree.map(type_of, list(arrays))
 
 
-def _check(module: ir.Module, parameters: Sequence[ShapeDtypeStruct], max_model_len: int) -> None:
+def _refuse_wrong_answers(
+    module: ir.Module, parameters: Sequence[ShapeDtypeStruct], max_model_len: int
+) -> None:
+    """The checks need static shapes, so they run on a copy that has the trial sizes."""
+
     def size(dim: Any) -> int:
         name, _, more = str(dim).partition(" + ")
         return _TRIAL_SIZES[name] + int(more or 0) if name in _TRIAL_SIZES else dim
@@ -183,7 +179,7 @@ def _annotate(module: ir.Module, names: Sequence[str], facts: Mapping[str, Any])
     for name, value in facts.items():
         if value:
             module.operation.attributes[f"hloserve.{name}"] = mlir.to_attribute(value)
-    main: Any = ir.SymbolTable(module.operation)["main"]
+    main = mlir.function(module)
     main.arg_attrs = [
         ir.DictAttr.get(
             {item.name: item.attr for item in old} | {NAME_ATTRIBUTE: ir.StringAttr.get(name)}
@@ -191,7 +187,7 @@ def _annotate(module: ir.Module, names: Sequence[str], facts: Mapping[str, Any])
         for old, name in zip(main.arg_attrs, names, strict=True)
     ]
     for index, function in enumerate(module.body.operations):
-        symbol = ir.StringAttr(function.attributes["sym_name"]).value
+        symbol = mlir.attribute(function, "sym_name")
         if mark := mark_of(symbol):
             function.attributes[OP_ATTRIBUTE] = ir.StringAttr.get(mark.to_json())
             function.attributes["no_inline"] = ir.UnitAttr.get()

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.contract import Role
 from hloserve.hlo_tools.encoding import Encoding
-from hloserve.models.batch import Batch, Step
+from hloserve.models.batch import Step
 from hloserve.models.caches import Cache, check_caches, is_size
 from hloserve.models.checkpoints.hub import download_text_files
 from hloserve.models.checkpoints.layout import checked_block_size
@@ -91,6 +92,6 @@ def _as_tensor(name: str, leaf: Any) -> _ArrayTensor:
             f"the weight {name} is {getattr(leaf, 'dtype', type(leaf).__name__)}; make it an array "
             f"of {', '.join(_STORED_AS)}, or keep it out of the weights"
         )
-    if name.rpartition(".")[2] in Batch._fields:
+    if name.rpartition(".")[2] in set(Role):
         raise HloserveError(f"the weight {name} is named like a field of the batch; rename it")
     return _ArrayTensor(leaf, _STORED_AS[str(leaf.dtype)], leaf.shape, leaf.nbytes)

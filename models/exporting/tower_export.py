@@ -48,7 +48,7 @@ def export_tower(decoder: Decoder, text: Checkpoint, folder: Path) -> TracedTowe
 
 def _trace(model: TowerModel, is_mutual: bool, folder: Path) -> TracedTower:
     tower, tree = model.tower, WeightTree(model.tower)
-    taken = model.checkpoint.take({name: leaf.shape for name, leaf in tree.leaves.items()})
+    taken = model.checkpoint.take(tree.shapes)
     tensors = {_PREFIX + name: tensor for name, tensor in taken.items()}
 
     def step(weights: Mapping[str, Any], batch: Batch, _: list[Any]) -> tuple[Any, list[Any]]:

@@ -24,5 +24,9 @@ class WeightTree:
                 raise HloserveError(f"two weights are both named {name}; rename one")
             self._names.append(name)
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: leaf.shape for name, leaf in self.leaves.items()}
+
     def with_leaves(self, leaves: dict[str, Any]) -> Any:
         return jax.tree.unflatten(self._structure, [leaves[name] for name in self._names])

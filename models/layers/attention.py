@@ -24,7 +24,7 @@ class Attention(nnx.Module):
         qk_norm: bool = False,
         rotary: bool = True,
         window: int = 0,
-        keeps_all: bool = False,  # blocks behind its window, as its family's saved KV has them
+        keeps_all: bool = False,  # blocks behind its window too, as KV that 0.1.0 saved has them
         scale: float | None = None,
         soft_cap: float | None = None,
         sinks: bool = False,

@@ -1,8 +1,10 @@
-"""Layers with one weight.
+"""Linear layers, tables and norms.
 
 Attributes are named as in Hugging Face checkpoints, so a weight's path is its name there. Weights
 start as bare shapes: an export traces the model and never loads it.
 """
+
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
@@ -10,6 +12,10 @@ from jax import Array, ShapeDtypeStruct
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
 from hloserve.models.flax_nnx import nnx
+
+Activation = Literal[
+    "silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new"
+]  # transformers' names
 
 
 def weight(*shape: int) -> nnx.Param:
@@ -25,8 +31,8 @@ def scaled(x: Array, factor: float) -> Array:
     return x if factor == 1 else x * factor
 
 
-def op_activation(name: str) -> str:
-    """The ops' name for one of transformers' activations."""
+def op_activation(name: Activation) -> str:
+    """The name that the ops have for it."""
     return name if name == "gelu" else "gelu_tanh" if name.startswith("gelu") else "silu"
 
 

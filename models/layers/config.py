@@ -1,17 +1,15 @@
 """The settings that every decoder has. An architecture adds its own in a subclass."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from hloserve.common.errors import HloserveError
 from hloserve.common.text_files import without_nulls
-from hloserve.models.layers.basic import LayerNorm, RMSNorm, op_activation
-from hloserve.models.layers.fields import Size, validated
+from hloserve.models.layers.basic import Activation, LayerNorm, RMSNorm, op_activation
+from hloserve.models.layers.fields import Depth, Size, validated
 from hloserve.models.layers.rope import ROPE_SECTIONS, ProportionalRope, Rope, read_rope, section_of
-
-Activation = Literal["silu", "swish", "gelu_pytorch_tanh", "gelu_new"]
 
 # Fields that change the result, each with the value at which it does nothing. Any other value is
 # refused, unless the architecture's config declares the field.
@@ -55,7 +53,7 @@ class DecoderConfig(BaseModel):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: int = Field(gt=0, le=1024)
+    num_hidden_layers: Depth
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
@@ -99,10 +97,8 @@ class DecoderConfig(BaseModel):
                 f"num_attention_heads is {self.num_attention_heads}; it must be a multiple of "
                 f"num_key_value_heads, which is {kv_heads}"
             )
-        part, is_read = (
-            self.rope.partial_rotary_factor,
-            "partial_rotary_factor" in type(self).model_fields,
-        )
+        part = self.rope.partial_rotary_factor
+        is_read = "partial_rotary_factor" in type(self).model_fields
         if part != 1 and not is_read and not isinstance(self.rope, ProportionalRope):
             raise HloserveError(
                 f"partial_rotary_factor is {part}, which is not implemented for {self.model_type}"

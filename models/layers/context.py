@@ -3,13 +3,13 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from hloserve.models import ops
 from hloserve.models.batch import Batch
-from hloserve.models.caches import WindowPool
 from hloserve.models.layers.rope import Rope
 
 
@@ -63,5 +63,6 @@ class Context:
 
     def _is_longer_than(self, length: int) -> Array:
         """Whether `max_model_len` is, in whole blocks. The answer is fixed at load."""
-        pool = self.pools[0].array if isinstance(self.pools[0], WindowPool) else self.pools[0]
-        return jnp.asarray(self.batch.block_tables.shape[1]) > -(-length // pool.shape[1])
+        paged = (pool for pool in jax.tree.leaves(self.pools) if pool.dtype == jnp.float16)
+        block_size = next((pool.shape[1] for pool in paged), 1)  # with only states, nothing turns
+        return jnp.asarray(self.batch.block_tables.shape[1]) > -(-length // block_size)

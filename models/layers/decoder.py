@@ -68,11 +68,8 @@ class Decoder(nnx.Module):
         self.norm = config.norm()
         self.lm_head = None if is_tied else Linear(hidden, vocab, Shard.COLUMN)
         self.mtp: PredictionHead | None = nnx.data(None)
-        self.embedding_scale, self.logit_scale, self.soft_cap = (
-            embedding_scale,
-            logit_scale,
-            soft_cap or 0,
-        )
+        self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
+        self.soft_cap = soft_cap or 0
 
     @property
     def kv_shapes(self) -> list[Cache]:

@@ -7,7 +7,10 @@ from pydantic import BaseModel, Field, ValidationError
 
 from hloserve.common.errors import HloserveError
 
+MAX_LAYERS = 1024
+
 Size = Annotated[int, Field(gt=0, lt=2**31)]
+Depth = Annotated[int, Field(gt=0, le=MAX_LAYERS)]
 Count = Annotated[int, Field(ge=0, le=4096)]  # of experts, or of layers of some kind
 Factor = Annotated[float, Field(gt=0, lt=2**31)]
 Fields = TypeVar("Fields", bound=BaseModel)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from hloserve.common.errors import HloserveError
+from hloserve.models.layers.fields import MAX_LAYERS
 
-MAX_LAYERS = 1024
 SIGMOID = 2  # as an `expert_gating_func`
 
 USUAL_NAMES = {

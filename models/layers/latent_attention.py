@@ -68,16 +68,11 @@ class LatentAttention(nnx.Module):
             self.q_b_proj = Linear(config.q_lora_rank, heads * (plain + turned), Shard.COLUMN)
         self.kv_a_proj_with_mqa = Linear(hidden, rank + turned, Shard.NONE, bias)
         self.kv_a_layernorm = RMSNorm(rank, _INNER_EPSILON)
-        self.k_b_proj, self.v_b_proj = (
-            weight(heads, rank, plain),
-            weight(heads, config.v_head_dim, rank),
-        )
+        self.k_b_proj = weight(heads, rank, plain)
+        self.v_b_proj = weight(heads, config.v_head_dim, rank)
         self.o_proj = Linear(heads * config.v_head_dim, hidden, Shard.ROW, bias)
-        self.config, self.caches, self.scale = (
-            config,
-            (Latent(rank + turned),),
-            (plain + turned) ** -0.5,
-        )
+        self.config, self.caches = config, (Latent(rank + turned),)
+        self.scale = (plain + turned) ** -0.5
         if isinstance(config.rope, YarnRope):
             self.scale *= config.rope.sharpening(config.rope.mscale_all_dim) ** 2
 

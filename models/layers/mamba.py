@@ -68,11 +68,8 @@ class MambaConfig(DecoderConfig):
 
 class Mamba(nnx.Module):
     def __init__(self, config: MambaConfig) -> None:
-        hidden, bias, (inner, mixed, heads) = (
-            config.hidden_size,
-            config.mamba_proj_bias,
-            config.mamba_sizes.values(),
-        )
+        hidden, bias = config.hidden_size, config.mamba_proj_bias
+        inner, mixed, heads = config.mamba_sizes.values()
         self.gate_proj = Linear(hidden, inner, Shard.COLUMN, bias)
         self.mixed_proj = Linear(hidden, mixed, Shard.COLUMN, bias)
         self.time_proj = Linear(hidden, heads, Shard.NONE, bias)

@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import Field
 
 from hloserve.common.errors import HloserveError
-from hloserve.models.layers.config import Activation
+from hloserve.models.layers.basic import Activation
 from hloserve.models.layers.fields import Size
 from hloserve.models.layers.rope import Rope, read_rope, section_of
 from hloserve.models.layers.windows import WindowedConfig

@@ -9,13 +9,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jax import Array
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
+from pydantic import BaseModel, ConfigDict, PositiveFloat
 
 from hloserve.hlo_tools.image_layout import ImageLayout
 from hloserve.models.batch import Batch
 from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.architecture import Rules
-from hloserve.models.layers.fields import Size, validated
+from hloserve.models.layers.fields import Depth, Size, validated
 from hloserve.models.layers.gguf_keys import Metadata
 
 Fields = Mapping[str, Any]
@@ -54,7 +54,7 @@ class TowerConfig(BaseModel):
 
     hidden_size: Size = 1152
     intermediate_size: Size = 3072
-    num_hidden_layers: int = Field(12, gt=0, le=1024)
+    num_hidden_layers: Depth = 12
     num_attention_heads: Size = 16
     patch_size: Size = 16
     num_channels: Literal[3] = 3

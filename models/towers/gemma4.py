@@ -10,11 +10,18 @@ from pydantic import Field
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
 from hloserve.models.batch import Batch
-from hloserve.models.encoders.family import Activation
 from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.architecture import Rules
-from hloserve.models.layers.basic import Embedding, Linear, RMSNorm, op_activation, weight, wide
-from hloserve.models.layers.fields import Size, validated
+from hloserve.models.layers.basic import (
+    Activation,
+    Embedding,
+    Linear,
+    RMSNorm,
+    op_activation,
+    weight,
+    wide,
+)
+from hloserve.models.layers.fields import Depth, Size, validated
 from hloserve.models.layers.gguf_keys import Metadata
 from hloserve.models.towers.family import Family, Processor, Settings, Tower, TowerConfig
 from hloserve.models.towers.vit import PATCH_RULE, Axial
@@ -22,7 +29,7 @@ from hloserve.models.towers.vit import PATCH_RULE, Axial
 
 class Gemma4Config(TowerConfig):
     hidden_size: Size = 768
-    num_hidden_layers: int = Field(16, gt=0, le=1024)
+    num_hidden_layers: Depth = 16
     num_attention_heads: Size = 12
     num_key_value_heads: Size = 12
     head_dim: Size = 64

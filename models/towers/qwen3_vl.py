@@ -17,7 +17,7 @@ from hloserve.models.batch import Batch
 from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.architecture import Rules, View, split_rows
 from hloserve.models.layers.basic import Embedding, LayerNorm, Linear
-from hloserve.models.layers.fields import Size, validated
+from hloserve.models.layers.fields import Depth, Size, validated
 from hloserve.models.layers.gguf_keys import Metadata
 from hloserve.models.towers.family import Family, Processor, Settings, Tower, pixels_together
 from hloserve.models.towers.vit import PATCH_RULE, Axial, VitConfig, VitLayer, dense
@@ -25,8 +25,8 @@ from hloserve.models.towers.vit import PATCH_RULE, Axial, VitConfig, VitLayer, d
 
 class QwenConfig(VitConfig):
     intermediate_size: Size = 4304
-    num_hidden_layers: int = Field(
-        27, gt=0, le=1024, validation_alias=AliasChoices("depth", "num_hidden_layers")
+    num_hidden_layers: Depth = Field(
+        27, validation_alias=AliasChoices("depth", "num_hidden_layers")
     )
     num_attention_heads: Size = Field(
         16, validation_alias=AliasChoices("num_heads", "num_attention_heads")

@@ -11,10 +11,9 @@ from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import Shard
 from hloserve.models import ops
 from hloserve.models.batch import Batch
-from hloserve.models.encoders.family import Activation
 from hloserve.models.flax_nnx import nnx
 from hloserve.models.layers.architecture import Rules
-from hloserve.models.layers.basic import Embedding, LayerNorm, Linear, op_activation
+from hloserve.models.layers.basic import Activation, Embedding, LayerNorm, Linear, op_activation
 from hloserve.models.layers.fields import Size
 from hloserve.models.towers.family import Tower, TowerConfig, pixels_together
 

@@ -71,8 +71,7 @@ def test_a_converted_header_gives_the_model_that_its_config_does(tmp_path, monke
     config, checkpoint, _ = gguf_model.read_model(tmp_path)
     write_json(tmp_path / "config.json", fields)
     actual, expected = map(build_model, (config, read_config(tmp_path / "config.json")))
-    leaves = {name: leaf.shape for name, leaf in WeightTree(expected).leaves.items()}
-    assert checkpoint.take(leaves).keys() == WeightTree(actual).leaves.keys()
+    assert checkpoint.take(WeightTree(expected).shapes).keys() == WeightTree(actual).leaves.keys()
     assert actual.kv_shapes == expected.kv_shapes
     for name in ("embedding_scale", "logit_scale", "soft_cap"):
         assert getattr(actual, name) == pytest.approx(getattr(expected, name))

@@ -18,7 +18,7 @@ from hloserve.hlo_tools.options import SessionOptions
 from hloserve.models.architectures import read_config
 from hloserve.models.checkpoints import tower_model
 from hloserve.models.checkpoints.gguf_file import GgufFile
-from hloserve.models.checkpoints.locate import projector_among
+from hloserve.models.checkpoints.gguf_names import projector_among
 from hloserve.models.checkpoints.tensors import ComputedTensor
 from hloserve.models.exporting.weight_tree import WeightTree
 from hloserve.models.resolve import resolve_bundle
@@ -58,8 +58,7 @@ def test_every_projector_has_a_header():
 @pytest.mark.parametrize("form", HEADERS)
 def test_a_converted_header_gives_the_tower_that_its_config_does(read, form):
     (actual, checkpoint), expected = read(form), tower_of(form)
-    leaves = {name: leaf.shape for name, leaf in WeightTree(expected).leaves.items()}
-    assert checkpoint.take(leaves).keys() == WeightTree(actual).leaves.keys()
+    assert checkpoint.take(WeightTree(expected).shapes).keys() == WeightTree(actual).leaves.keys()
     unsaid = {"token", "min_tokens", "max_tokens"}
     assert actual.layout.model_dump(exclude=unsaid) == expected.layout.model_dump(exclude=unsaid)
     assert actual.processor.image_std == pytest.approx(expected.processor.image_std)
