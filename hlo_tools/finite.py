@@ -19,6 +19,7 @@ from hloserve.hlo_tools.ops import Mark, Op
 
 _CHUNK_VALUES = 1 << 18  # still in cache for the second look
 _REARRANGING = ("broadcast_in_dim", "convert", "gather", "reshape", "slice", "transpose")
+_NORMS = (Op.RMS_NORM, Op.LAYER_NORM)
 _PRODUCT = -1  # where a value may end, other than in a result of its function
 
 
@@ -79,7 +80,7 @@ def _ends(module: mlir.Module, value: mlir.Value, callers: tuple[str, ...] = ())
                 callee = mlir.function(module, name)
                 inner = _ends(module, callee.arguments[use.operand_number], (*callers, name))
                 mark = mlir.attribute(callee, OP_ATTRIBUTE)
-                if _PRODUCT in inner or (mark and Mark.from_json(mark).op is Op.RMS_NORM):
+                if _PRODUCT in inner or (mark and Mark.from_json(mark).op in _NORMS):
                     ends.add(_PRODUCT)
                 pending += [op.results[index] for index in inner - {_PRODUCT}]
     return ends

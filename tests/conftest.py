@@ -17,6 +17,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The repository's root is on the path, and transformers would take kernels/ for its own plug-in.
 sys.modules["kernels"] = None
 os.environ["USE_HUB_KERNELS"] = "0"
+# torch's threads spin as they wait for each other, which on a busy machine is most of their time.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_collection_finish():

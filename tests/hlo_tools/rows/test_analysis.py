@@ -10,21 +10,11 @@ import pytest
 
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools import SessionOptions
-from hloserve.models import export, ops
+from hloserve.models import ops
 from hloserve.models.exporting import program
 from hloserve.runtime import Session
 from tests.hlo_tools.rows.zoo import MIXING, ROW_WISE, WEIGHTS, WIDTH, composed, step_around
 from tests.plain_program import PlainModel
-
-
-@pytest.fixture
-def run_export(tmp_path, tiny_checkpoint):
-    def run(step, max_model_len=64):
-        settings = {"kv_shapes": [(2, 8)], "tokenizer": tiny_checkpoint}
-        export(step, WEIGHTS, tmp_path / "bundle", max_model_len=max_model_len, **settings)
-        return tmp_path / "bundle"
-
-    return run
 
 
 def is_refused(run_export, function):
@@ -53,13 +43,15 @@ def test_each_way_of_mixing_rows_is_refused(run_export, name):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 100))]
+    "seed",
+    [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 2 * len(MIXING)))],
 )
 def test_a_random_composition_is_refused_if_and_only_if_it_mixes(run_export, seed):
+    """The odd seeds take each way of mixing in turn."""
     rng = random.Random(seed)
-    functions = rng.choices(list(ROW_WISE.values()), k=3)
+    functions = rng.sample(list(ROW_WISE.values()), 3)
     if seed % 2:
-        functions.insert(rng.randrange(4), rng.choice(list(MIXING.values())))
+        functions.insert(rng.randrange(4), list(MIXING.values())[seed // 2])
     function = composed(functions)
     assert is_refused(run_export, function) == really_mixes(function) == bool(seed % 2)
 

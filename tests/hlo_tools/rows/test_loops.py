@@ -13,7 +13,7 @@ from examples import new_architecture
 from hloserve import LLM, HloserveError, SamplingParams
 from hloserve.cli import inspect_command
 from hloserve.hlo_tools import SessionOptions
-from hloserve.models import export, ops, run_eagerly
+from hloserve.models import ops, run_eagerly
 from hloserve.models.exporting import program
 from hloserve.models.flax_nnx import nnx
 from hloserve.runtime import Engine, EngineOptions, Session
@@ -28,16 +28,6 @@ ROOMY = SessionOptions(num_blocks=64, max_num_batched_tokens=64, max_num_seqs=17
 TIGHT = SessionOptions(num_blocks=5, max_num_batched_tokens=13, max_num_seqs=4, threads=1)
 
 
-@pytest.fixture
-def run_export(tmp_path, tiny_checkpoint):
-    def run(step, weights=WEIGHTS, kv_shapes=((2, 8),), max_model_len=256):
-        settings = {"kv_shapes": kv_shapes, "tokenizer": tiny_checkpoint}
-        export(step, weights, tmp_path / "bundle", max_model_len=max_model_len, **settings)
-        return tmp_path / "bundle"
-
-    return run
-
-
 def inspected(bundle, capsys):
     inspect_command.run(bundle, ROOMY, as_json=True, dump=None)
     return json.loads(capsys.readouterr().out)
@@ -50,7 +40,8 @@ def check_crowd(bundle):
             alone = [bits(engine.generate([each])[0]) for each in CROWD]
         with Engine(session, EngineOptions(speculative="ngram")) as engine:
             assert together(engine) == alone
-    with Session(bundle, TIGHT) as session, Engine(session) as engine:
+    untimed = EngineOptions(speculative="off")  # drafts follow the clock, and move preemptions
+    with Session(bundle, TIGHT) as session, Engine(session, untimed) as engine:
         assert together(engine) == alone
         assert engine.stats().preemptions
 
@@ -98,9 +89,9 @@ def test_the_example_passes_the_crowd_test(run_export):
 @pytest.mark.slow
 def test_the_manuals_examples_pass_the_crowd_test(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for example in blocks("docs/own-model.md", "python"):
-        exec(example, {})
     for name in ("my-bundle", "my-nnx-bundle"):
+        (example,) = (code for code in blocks("docs/own-model.md", "python") if f'"{name}"' in code)
+        exec(example, {})
         check_crowd(tmp_path / name)
 
 

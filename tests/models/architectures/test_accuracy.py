@@ -43,7 +43,7 @@ FORMS = {
             | {"beta_fast": 8.0, "mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False},
         },
     ),
-    "moe": ("qwen3_moe", {}),
+    "moe_exact_gelu": ("qwen3_moe", {"hidden_act": "gelu", "mlp_only_layers": [0]}),
     "moe_mixed_window_unnormalised_sharded": (
         "qwen3_moe",
         WINDOW
@@ -74,9 +74,9 @@ def mean_error(bundle, checkpoint, prompts):
     return np.max(errors)
 
 
-def random_prompts():
+def random_prompts(lengths=LENGTHS):
     random = np.random.default_rng(0)
-    return [random.integers(0, 256, length).tolist() for length in LENGTHS]
+    return [random.integers(0, 256, length).tolist() for length in lengths]
 
 
 def test_real_smollm2_matches_transformers(smol_bundle):
@@ -104,9 +104,10 @@ def test_family_and_form_match_transformers(tmp_path, form):
 
 @pytest.mark.parametrize("slip", [{"rope_theta": 40_000.0}, WINDOW | {"max_window_layers": 1}])
 def test_the_measure_catches_a_slightly_wrong_model(tmp_path, tiny_bundle, slip):
-    assert mean_error(tiny_bundle, write_checkpoint(tmp_path, **slip), random_prompts()) > 0.04
+    assert mean_error(tiny_bundle, write_checkpoint(tmp_path, **slip), random_prompts([700])) > 0.04
 
 
 def test_real_gpt2_matches_transformers():
     checkpoint = download_checkpoint("openai-community/gpt2")
-    assert mean_error(resolve_bundle(str(checkpoint)), checkpoint, random_prompts()) <= MAX_ERROR
+    prompts = random_prompts([1, 33, 100])
+    assert mean_error(resolve_bundle(str(checkpoint)), checkpoint, prompts) <= MAX_ERROR

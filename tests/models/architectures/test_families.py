@@ -7,9 +7,13 @@ import numpy as np
 import pytest
 
 from hloserve.common.errors import HloserveError
+from hloserve.hlo_tools.contract import CacheKind
 from hloserve.hlo_tools.options import SessionOptions
-from hloserve.models import resolve
+from hloserve.models import Batch, State, resolve
 from hloserve.models.architectures import architectures
+from hloserve.models.caches import pool_types
+from hloserve.models.layers.context import Context
+from hloserve.models.layers.rope import LongRope
 from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime import Engine, EngineOptions, Session
 from tests.checkpoints import write_json
@@ -18,8 +22,10 @@ from tests.runtime.engines import bits, one, prompt, request, wait_until_drained
 
 MAX_ERROR = 0.005
 OPTIONS = SessionOptions(max_num_batched_tokens=32, max_num_seqs=4, num_blocks=700)
+PLAIN = EngineOptions(enable_prefix_caching=False, speculative="off")
 CROWD = [request(prompt(n, n), 12, temperature=0) for n in (1, 31, 33, 200)]
 CROWD += [request(prompt(200, 200)[:150] + [7] * 20, 40, n=2, logit_bias={7: 30, 8: 30})]
+LONG = request(prompt(4000), 8, temperature=0)
 SCORED = request(prompt(100), 0, prompt_logprobs=0)
 
 
@@ -28,8 +34,9 @@ def mean_error(outputs, requests, checkpoint):
     import torch
 
     fields = json.loads((checkpoint / "config.json").read_text())
+    attention = "eager" if fields.get("attn_logit_softcapping") else None  # the default has no cap
     model = reference_class(fields).from_pretrained(
-        checkpoint, dtype=torch.float32, attn_implementation="eager"
+        checkpoint, dtype=torch.float32, attn_implementation=attention
     )
     errors = []
     for each, (output, *_) in zip(requests, outputs, strict=True):
@@ -58,22 +65,17 @@ def test_family_is_accurate_keeps_its_bits_and_quantises(tmp_path, eager_drafts,
     bundle = resolve_bundle(str(checkpoint))
     with Session(bundle, OPTIONS) as session:
         assert session.same_bits
-        has_state = "state" in session.config.cache_kinds
-        requests = CROWD + [request(prompt(4000), 8, temperature=0)] * (
-            has_state or "kv_lora_rank" in FAMILIES[family]
-        )
-        with Engine(
-            session, EngineOptions(enable_prefix_caching=False, speculative="off")
-        ) as engine:
+        may_drift = "state" in session.config.cache_kinds or "kv_lora_rank" in FAMILIES[family]
+        requests = [*CROWD, LONG] if may_drift else CROWD
+        with Engine(session, PLAIN) as engine:
             alone = [engine.generate([each])[0] for each in requests]
         assert mean_error(alone, requests, checkpoint) <= MAX_ERROR
+        expected = list(map(bits, alone[: len(CROWD)]))
         drafting = EngineOptions(speculative="ngram", kv_cache_dir=tmp_path / "kv")
         for is_restart in (False, True):
             with Engine(session, drafting) as engine:
                 for _ in range(2):
-                    assert list(map(bits, engine.generate(CROWD))) == list(
-                        map(bits, alone[: len(CROWD)])
-                    )
+                    assert list(map(bits, engine.generate(CROWD))) == expected
                 exact = one(engine, SCORED)
                 wait_until_drained(engine)
                 stats = engine.stats()
@@ -82,7 +84,7 @@ def test_family_is_accurate_keeps_its_bits_and_quantises(tmp_path, eager_drafts,
 
     with (
         Session(bundle, replace(OPTIONS, quantization="int8")) as session,
-        Engine(session) as engine,
+        Engine(session, PLAIN) as engine,
     ):
         quantised = one(engine, SCORED)
     pairs = zip(exact.prompt_logprobs, quantised.prompt_logprobs, strict=True)
@@ -100,6 +102,16 @@ def test_a_longer_max_model_len_takes_longropes_long_factors_and_other_saved_kv(
         assert short.config.max_model_len == 1024 and short.fingerprint != long.fingerprint
         with Engine(long) as engine:
             assert mean_error(engine.generate(requests), requests, checkpoint) <= MAX_ERROR
+
+
+@pytest.mark.parametrize(("pages", "angle"), [(4, 1), (5, 0.25)])
+def test_longrope_counts_blocks_and_not_the_rows_of_a_state(pages, angle):
+    factors = {"short_factor": [1], "long_factor": [4], "factor": 1}
+    rope = LongRope(original_max_position_embeddings=4 * 32, **factors)
+    pools = pool_types([State((2, 8)), (1, 2)], dict.fromkeys(CacheKind, 1), 32)
+    batch = Batch(None, np.int32([1]), None, None, np.zeros((1, pages)), None, None)
+    table = Context(batch, pools).table(rope, 2)
+    np.testing.assert_allclose(table.ravel(), [np.cos(angle), np.sin(angle)], atol=1e-6)
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ from tests.gguf_files import write_pair
 from tests.models.greedy import OPTIONS, last_logits, relative_error
 
 PLAIN_XLA = {"disable_passes": ("lower_to_kernels",), "role": "prefill"}  # which has one shape
+SMALL = {"hidden_size": 32, "head_dim": 8, "intermediate_size": 32, "num_hidden_layers": 1}
 SLOW = pytest.mark.slow
 
 
@@ -36,8 +37,7 @@ def pair(tmp_path_factory):
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     """Its header is a good part of it."""
-    sizes = {"hidden_size": 32, "head_dim": 8, "intermediate_size": 32, "num_hidden_layers": 1}
-    return write_pair(tmp_path_factory.mktemp("small"), "qwen2", {}, "Q4_0", **sizes)[0]
+    return write_pair(tmp_path_factory.mktemp("small"), "qwen2", {}, "Q4_0", **SMALL)[0]
 
 
 def test_a_file_answers_as_the_checkpoint_with_its_values_and_stays_small(pair):
@@ -49,7 +49,7 @@ def test_a_file_answers_as_the_checkpoint_with_its_values_and_stays_small(pair):
 
 
 @SLOW
-def test_a_split_file_answers_alike_with_kernels_and_with_plain_xla(tmp_path):
+def test_a_split_file_answers_alike_with_kernels_and_with_plain_xla(tmp_path, unoptimized_sessions):
     file, checkpoint = write_pair(tmp_path, "qwen3_moe", parts=6, num_hidden_layers=1)
     assert file.name == "model-00001-of-00003.gguf"
     expected = last_logits(checkpoint)[0]
@@ -121,8 +121,7 @@ def test_pieces_merge_by_score_and_fall_back_to_bytes(tmp_path):
     ],
 )
 def test_a_file_that_we_cannot_honour_is_refused_by_name(tmp_path, keys, message):
-    sizes = {"hidden_size": 32, "head_dim": 8, "intermediate_size": 32, "num_hidden_layers": 1}
-    file, _ = write_pair(tmp_path, "qwen2", {}, "Q4_0", keys, **sizes)
+    file, _ = write_pair(tmp_path, "qwen2", {}, "Q4_0", keys, **SMALL)
     with pytest.raises(HloserveError, match=message):
         resolve_bundle(str(file))
 

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from hloserve import LLM, HloserveError
+from hloserve.models.encoders import modernbert
 from hloserve.models.resolve import resolve_bundle
-from tests.checkpoints import VOCAB_SIZE, write_json, write_tokenizer
+from tests.checkpoints import VOCAB_SIZE, write_checkpoint, write_json, write_tokenizer
 from tests.encoders import MEAN, write_modules, write_pair_tokenizer
 
 TEXTS = ["a", "Several words, é.", "long " * 22]
@@ -46,6 +47,7 @@ def saved(folder, name, **settings):
     [
         ("XLMRobertaModel", {"type_vocab_size": 1}, "cls", lambda x: x[0]),
         ("Qwen3Model", DECODER, "lasttoken", lambda x: x[-1]),
+        ("MistralModel", DECODER | {"sliding_window": 8}, "lasttoken", lambda x: x[-1]),
         ("Gemma3TextModel", GEMMA, "mean", lambda x: x.mean(axis=0)),
     ],
 )
@@ -102,6 +104,23 @@ def test_a_decoder_reranks_by_two_logits_after_its_template(tmp_path):
     assert plain.score == pytest.approx(logits[5] - logits[9], abs=1e-4)
 
 
+def test_a_reranker_whose_tied_head_differs_is_refused(tmp_path):
+    weights = load_file(path := write_checkpoint(tmp_path) / "model.safetensors")
+    save_file(weights | {"lm_head.weight": -weights["model.embed_tokens.weight"]}, path)
+    write_modules(tmp_path, ("LogitScore", {"true_token_id": 5}))
+    with pytest.raises(HloserveError, match=r"lm_head\.weight differs from the embedding"):
+        resolve_bundle(str(tmp_path))
+
+
+def test_modernberts_sliding_window_is_half_of_local_attention_and_wins():
+    def windows(**fields):
+        body = modernbert.build(SIZES | fields | {"model_type": "modernbert"}, classifies=False)
+        return [layer.window for layer in body.model.layers]
+
+    assert windows(local_attention=16) == [0, 9]
+    assert windows(local_attention=128, sliding_window=8) == [0, 9]
+
+
 @pytest.mark.slow
 def test_a_real_embedder_matches_transformers():
     import torch
@@ -125,6 +144,7 @@ def test_a_real_embedder_matches_transformers():
         ({}, [MEAN, ("LSTM", {})], "LSTM"),
         ({}, [("Normalize", {})], "Normalize after"),
         ({"position_embedding_type": "relative_key"}, [MEAN], "position_embedding_type"),
+        ({"model_type": "modernbert", "is_causal": True}, [MEAN], "is_causal is True"),
         ({"model_type": "mpnet"}, [MEAN], "mpnet"),
         ({"architectures": ["BertForSequenceClassification"]}, [], "one label"),
         ({"architectures": ["BertForTokenClassification"]}, [MEAN], "TokenClassification"),

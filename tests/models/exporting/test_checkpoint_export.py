@@ -32,10 +32,6 @@ def checkpoint(tiny_checkpoint, tmp_path):
     return shutil.copytree(tiny_checkpoint, tmp_path / "model")
 
 
-OTHER_FAMILIES_OPS = {Op.LATENT_ATTENTION, Op.HEAD_LINEAR, Op.ROUTED_EXPERTS}
-OTHER_FAMILIES_OPS |= {Op.LAYER_NORM, Op.ACTIVATE, Op.SELF_ATTENTION, Op.POOL_ROWS, Op.LOW_RANK}
-
-
 def exported(checkpoint, **options):
     bundle = checkpoint.with_name("bundle")
     export_checkpoint(str(checkpoint), bundle, **options)
@@ -61,8 +57,9 @@ def test_program_carries_names_marks_and_context(tmp_path):
         names = [attributes[NAME_ATTRIBUTE].value for attributes in main.arg_attrs]
         marked = [f.attributes for f in module.body.operations if OP_ATTRIBUTE in f.attributes]
         assert {Mark.from_json(found[OP_ATTRIBUTE].value).op for found in marked} == {
-            op for op in Op if not op.has_state
-        } - OTHER_FAMILIES_OPS
+            *(Op.EMBEDDING, Op.LINEAR, Op.RMS_NORM, Op.ROTARY_TABLE, Op.ROTARY),
+            *(Op.PAGED_ATTENTION, Op.GATED_ACTIVATION, Op.EXPERTS, Op.SELECT_ROWS),
+        }
         assert all("no_inline" in found for found in marked)
         text = str(module)
     assert set(names[9:]) == set(load_file(bundle / "weights.safetensors"))
@@ -102,16 +99,22 @@ def rename_weights(checkpoint, old, new):
     edit_weights(checkpoint, lambda all: {k.replace(old, new): v for k, v in all.items()})
 
 
+def add_harmless_tensors(checkpoint):
+    names = ("v_head.summary.weight", "model.layers.0.self_attn.k_scale", "mtp.fc.weight")
+    edit_weights(checkpoint, lambda all: all | {name: all[QUERY].copy() for name in names})
+
+
 @pytest.mark.parametrize(
     "change",
     [
         shard_weights,
         save_as_on_windows,
+        add_harmless_tensors,
         lambda folder: edit_weights(folder, lambda weights: weights | {HEAD: weights[TABLE]}),
         lambda folder: rename_weights(folder, TABLE, HEAD),
         lambda folder: rename_weights(folder, "model.", ""),
     ],
-    ids=["sharded", "bom_crlf_blank_lines", "tied_head_saved", "only_head_saved", "no_prefix"],
+    ids=["sharded", "windows", "harmless", "tied_head_saved", "only_head_saved", "no_prefix"],
 )
 def test_other_forms_of_a_checkpoint_give_the_same_bundle(checkpoint, tiny_bundle, change):
     change(checkpoint)
@@ -139,13 +142,6 @@ def test_a_config_of_fewer_layers_than_the_weights_is_refused(checkpoint):
     (checkpoint / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
     with pytest.raises(HloserveError, match=r"11 tensors .* no place for, such as layers\.1\."):
         exported(checkpoint)
-
-
-def test_harmless_tensors_are_left_out(checkpoint):
-    expected = contents(exported(checkpoint))
-    names = ("v_head.summary.weight", "model.layers.0.self_attn.k_scale", "mtp.fc.weight")
-    edit_weights(checkpoint, lambda all: all | {name: all[QUERY].copy() for name in names})
-    assert contents(exported(checkpoint)) == expected
 
 
 def test_a_tied_head_that_differs_is_used_and_reported(checkpoint, caplog):
@@ -229,11 +225,13 @@ def test_checkpoint_saved_again_by_transformers_gives_the_same_model(tmp_path, f
     from transformers import AutoModelForCausalLM
 
     yarn = {"type": "yarn", "factor": 2.0}
-    checkpoint = write_checkpoint(tmp_path / "model", family, rope_scaling=yarn)
+    checkpoint = write_checkpoint(
+        tmp_path / "model", family, rope_scaling=yarn, num_hidden_layers=1
+    )
     before = contents(exported(checkpoint))
     model = AutoModelForCausalLM.from_pretrained(checkpoint)
     (checkpoint / "model.safetensors").unlink()
-    model.save_pretrained(checkpoint, max_shard_size="100KB")
+    model.save_pretrained(checkpoint, max_shard_size="50KB")
     after = contents(exported(checkpoint))
     for name in ("program.mlirbc", "weights.safetensors"):
         assert after[name] == before[name]

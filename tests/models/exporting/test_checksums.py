@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -14,6 +15,7 @@ from hloserve.runtime import Session
 from tests.checkpoints import write_checkpoint
 from tests.damage import flip_bit
 
+ONE_SHAPE = SessionOptions(num_blocks=64, max_num_batched_tokens=8, role="prefill")
 PARAMS = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
 
 
@@ -30,10 +32,10 @@ def reply(model, **options):
 @pytest.mark.parametrize(
     "disabled", [(), pytest.param(("lower_to_kernels",), marks=pytest.mark.slow)]
 )
-def test_flipped_bit_in_a_weight_is_named(bundle, disabled):
+def test_flipped_bit_in_a_weight_is_named(bundle, unoptimized_sessions, disabled):
     flip_bit(bundle / "weights.safetensors")
     with pytest.raises(HloserveError, match=r"weights.safetensors is damaged: layers\.\d\.\w+"):
-        Session(bundle, SessionOptions(num_blocks=64, disable_passes=disabled))
+        Session(bundle, replace(ONE_SHAPE, disable_passes=disabled))
 
 
 def test_flipped_bit_in_the_program_is_named(bundle):
@@ -70,13 +72,17 @@ def test_edited_text_file_takes_effect_and_is_reported(bundle, tiny_bundle, capl
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["program.mlirbc", "tokenizer.json", "manifest.json"])
-def test_flipped_bit_in_the_cache_is_exported_again(tiny_checkpoint, tmp_path, monkeypatch, name):
+def test_flipped_bit_in_the_cache_is_exported_again(tiny_checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("HLOSERVE_CACHE_DIR", str(tmp_path))
-    path = resolve_bundle(str(tiny_checkpoint)) / name
-    whole = path.read_bytes()
-    flip_bit(path, 0 if name == "manifest.json" else None)
-    assert (resolve_bundle(str(tiny_checkpoint)) / name).read_bytes() == whole
+    bundle = resolve_bundle(str(tiny_checkpoint))
+    for name, offset in {
+        "program.mlirbc": None,
+        "tokenizer.json": None,
+        "manifest.json": 0,
+    }.items():
+        whole = (bundle / name).read_bytes()
+        flip_bit(bundle / name, offset)
+        assert (resolve_bundle(str(tiny_checkpoint)) / name).read_bytes() == whole, name
 
 
 def test_manifest_states_the_format_version_and_covers_every_file(tiny_bundle):

@@ -75,10 +75,11 @@ def test_infinity_that_a_bundle_multiplies_is_refused(unchecked, name):
 def test_own_model_may_mask_with_an_infinity_but_not_multiply_by_one(tiny_checkpoint, tmp_path):
     def step(weights, batch, pools):
         x = ops.select_rows(ops.embedding(weights["table"], batch.input_ids), batch.logits_indices)
+        x = ops.layer_norm(x, weights["gain"], epsilon=1e-6)
         return x @ weights["head"].T + weights["mask"], pools
 
     def exported(**changes):
-        shapes = {"table": (VOCAB_SIZE, 8), "head": (VOCAB_SIZE, 8), "mask": VOCAB_SIZE}
+        shapes = {"table": (VOCAB_SIZE, 8), "head": (VOCAB_SIZE, 8), "gain": 8, "mask": VOCAB_SIZE}
         weights = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
         for name, value in changes.items():
             weights[name][7] = value
@@ -88,6 +89,6 @@ def test_own_model_may_mask_with_an_infinity_but_not_multiply_by_one(tiny_checkp
         return load_program(shutil.move(tmp_path / "bundle", tmp_path / "unchecked")).weights
 
     assert exported(mask=-np.inf)["mask"][7] == -np.inf
-    for name, value in {"mask": np.nan, "head": -np.inf, "table": np.inf}.items():
+    for name, value in {"mask": np.nan, "head": -np.inf, "table": np.inf, "gain": np.inf}.items():
         with pytest.raises(HloserveError, match=f"the weight {name} is not finite"):
             exported(**{name: value})

@@ -1,4 +1,4 @@
-import subprocess
+import runpy
 import sys
 
 import jax.numpy as jnp
@@ -65,9 +65,10 @@ def test_example_architecture_serves_as_it_runs(run_export):
 
 
 @pytest.mark.slow
-def test_example_runs_as_a_script(tmp_path, tiny_checkpoint):
-    command = [sys.executable, new_architecture.__file__, tmp_path, "--tokenizer", tiny_checkpoint]
-    assert len(subprocess.check_output(command, text=True).strip()) > len("''")
+def test_example_runs_as_a_script(tmp_path, tiny_checkpoint, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), f"--tokenizer={tiny_checkpoint}"])
+    runpy.run_path(new_architecture.__file__, run_name="__main__")
+    assert len(capsys.readouterr().out.strip()) > len("''")
 
 
 def lookup(weights, batch, pools):

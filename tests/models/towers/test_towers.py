@@ -49,7 +49,7 @@ def test_every_tower_has_a_form():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
-def test_a_tower_is_accurate_from_the_image_on(tmp_path, caplog, form):
+def test_a_tower_is_accurate_from_the_image_on(tmp_path, caplog, unoptimized_sessions, form):
     import transformers
 
     checkpoint, (family, *_, settings) = write_published(tmp_path, form), FORMS[form]
