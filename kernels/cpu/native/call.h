@@ -35,6 +35,10 @@ class Call {
 
   int num_operands() const { return operands_.size() - 2; }
 
+  bool has_integers(int index) const {
+    return Unwrap(operands_.get<ffi::AnyBuffer>(index + 2)).element_type() == ffi::S32;
+  }
+
   template <class T = float>
   Tensor<const T> operand(int index) const {
     return View<const T>(Unwrap(operands_.get<ffi::AnyBuffer>(index + 2)));

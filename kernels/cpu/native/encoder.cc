@@ -24,26 +24,21 @@ struct Tile {
 };
 
 // sums[r] += the sum over i of a[r * row_stride + i * stride] * b[i], for rows of kQueries.
-void AddProducts(const float* a, int64_t rows, int64_t row_stride, int64_t count, int64_t stride,
-                 const Floats* b, Floats* sums) {
+void AddRowProducts(const float* a, int64_t rows, int64_t row_stride, int64_t count, int64_t stride,
+                    const Floats* b, Floats* sums) {
   for (int64_t left = rows, size; left > 0;
        left -= size, a += size * row_stride, sums += 2 * size) {
     size = left > kRows && left < 2 * kRows ? left / 2 : std::min<int64_t>(left, kRows);
     WithConstant<kRows>(size, [&]<int kCount>() {
-      Floats held[2 * kCount];
+      Floats held[kCount][2];
 #pragma GCC unroll 16
-      for (int j = 0; j < 2 * kCount; ++j) held[j] = sums[j];
+      for (int j = 0; j < 2 * kCount; ++j) held[j / 2][j % 2] = sums[j];
       for (int64_t i = 0; i < count; ++i) {
-        Floats low = b[2 * i], high = b[2 * i + 1];
-#pragma GCC unroll 8
-        for (int r = 0; r < kCount; ++r) {
-          Floats factor = Splat(a[r * row_stride + i * stride]);
-          held[2 * r] = Fma(factor, low, held[2 * r]);
-          held[2 * r + 1] = Fma(factor, high, held[2 * r + 1]);
-        }
+        AddProducts([&](int r) { return a[r * row_stride + i * stride]; },
+                    [&](int half) { return b[2 * i + half]; }, held);
       }
 #pragma GCC unroll 16
-      for (int j = 0; j < 2 * kCount; ++j) sums[j] = held[j];
+      for (int j = 0; j < 2 * kCount; ++j) sums[j] = held[j / 2][j % 2];
     });
   }
 }
@@ -109,7 +104,7 @@ void Attend(const SelfAttention& op, const Tile& tile, int64_t head, uint64_t ru
   for (int64_t at = std::max<int64_t>(tile.first_query - before, 0); at < end; at += kSpan) {
     int64_t keys = std::min<int64_t>(kSpan, end - at);
     std::fill_n(scores, 2 * keys, Floats{});
-    AddProducts(k.data + at * k.stride, keys, k.stride, size, 1, q, scores);
+    AddRowProducts(k.data + at * k.stride, keys, k.stride, size, 1, q, scores);
     for (int half = 0; half < 2; ++half) {
       Ints ahead = int32_t(at - tile.first_query - half * kLanes) - Iota<Ints>();
       Floats highest = peak[half], sum = {};
@@ -121,7 +116,7 @@ void Attend(const SelfAttention& op, const Tile& tile, int64_t head, uint64_t ru
       for (int64_t d = half; d < 2 * size; d += 2) mixed[d] *= decay;
       peak[half] = highest, total[half] = Fma(total[half], decay, sum);
     }
-    AddProducts(v.data + at * v.stride, size, 1, keys, v.stride, scores, mixed);
+    AddRowProducts(v.data + at * v.stride, size, 1, keys, v.stride, scores, mixed);
   }
   for (int half = 0; half < 2; ++half) {
     Floats inverse = 1.f / total[half];

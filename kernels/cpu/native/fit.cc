@@ -35,28 +35,23 @@ template <int kSign>
 void AddPanelProducts(const float* a, const float* b, int64_t terms, float* c) {
   constexpr int kRows = std::min(kPanel, kRegisters / 4);
   for (int first = 0; first < kPanel; first += kRows) {
-    Floats sums[2 * kRows] = {};
+    Floats sums[kRows][2] = {};
 #pragma GCC unroll 2
     for (int64_t k = 0; k < terms; ++k) {
-      Floats left = Load(b + k * kPanel), right = Load(b + k * kPanel + kLanes);
-#pragma GCC unroll 8
-      for (int i = 0; i < kRows; ++i) {
-        Floats factor = Splat(a[k * kPanel + first + i]);
-        sums[2 * i] = Fma(factor, left, sums[2 * i]);
-        sums[2 * i + 1] = Fma(factor, right, sums[2 * i + 1]);
-      }
+      AddProducts([&](int i) { return a[k * kPanel + first + i]; },
+                  [&](int side) { return Load(b + k * kPanel + side * kLanes); }, sums);
     }
 #pragma GCC unroll 16
     for (int i = 0; i < 2 * kRows; ++i) {
       float* to = c + first * kPanel + i * kLanes;
-      Store(Load(to) + float(kSign) * sums[i], to);
+      Store(Load(to) + float(kSign) * sums[i / 2][i % 2], to);
     }
   }
 }
 
 // The same for a square of kBlock.
 template <int kSign>
-void AddProducts(Panels a, Panels b, int64_t terms, Panels c) {
+void AddBlockProducts(Panels a, Panels b, int64_t terms, Panels c) {
   for (int64_t k = 0; k < terms; k += kTerms) {
     for (int j = 0; j < kBlock; j += kPanel) {
       for (int i = 0; i < kBlock; i += kPanel) {
@@ -95,7 +90,7 @@ void AddMoments(Turned x, int64_t rows, int threads, Panels moments) {
     ParallelFor(threads, groups, [&](int64_t task) {
       int64_t j = (groups - 1 - task) * kBlock;
       for (int64_t i = 0; i <= j; i += kBlock)
-        AddProducts<1>(chunk.from(0, i), chunk.from(0, j), count, moments.from(i, j));
+        AddBlockProducts<1>(chunk.from(0, i), chunk.from(0, j), count, moments.from(i, j));
     });
   }
 }
@@ -112,7 +107,7 @@ void AddDiagonal(Turned diagonal, Panels moments) {
 
 // Cholesky's method, in place, for the block at (i, j). No true pivot is below `least`.
 void FactorBlock(Panels r, int64_t i, int64_t j, float least) {
-  AddProducts<-1>(r.from(0, i), r.from(0, j), i, r.from(i, j));
+  AddBlockProducts<-1>(r.from(0, i), r.from(0, j), i, r.from(i, j));
   for (int64_t column = j; column < j + kBlock; column += kLanes) {
     for (int64_t k = i; k < std::min(i + kBlock, column + kLanes); ++k) {
       Floats rest = Load(r.at(k, column));
@@ -182,7 +177,7 @@ void FitRows(Turned w, int64_t rows, Panels factor, std::span<const float> ends,
   for (int64_t groups = w.depth / kBlock, g = groups - 1; g >= 0; --g) {
     int64_t first = g * kBlock, end = first + kBlock;
     std::fill_n(carried.data, kBlock * kBlock, 0.f);
-    AddProducts<1>(factor.from(end, first), errors.from(end, 0), w.depth - end, carried);
+    AddBlockProducts<1>(factor.from(end, first), errors.from(end, 0), w.depth - end, carried);
     Feedback feedback;
     for (int k = 0; k < kBlock; ++k) {
       feedback.costs[k] = *factor.at(first + k, first + k) * *factor.at(first + k, first + k);

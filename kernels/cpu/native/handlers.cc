@@ -376,15 +376,20 @@ void routed_experts(const Call& call) {
   Run(op);
 }
 
-// (x, indices). The real rows are those of the result.
-void select_rows(const Call& call) {
-  auto x = call.operand(0);
+template <class T>
+void SelectRows(const Call& call) {
+  auto x = call.operand<T>(0);
   auto indices = call.Rows(call.operand<int32_t>(1), 1);
-  auto out = call.Rows(call.result(0), x.width());
+  auto out = call.Rows(call.result<T>(0), x.width());
   for (int64_t i = 0; i < call.rows; ++i) {
     std::copy_n(x.row(std::clamp<int64_t>(indices.data[i], 0, x.rows() - 1)), x.width(),
                 out.row(i));
   }
+}
+
+// (x, indices). The real rows are those of the result.
+void select_rows(const Call& call) {
+  call.has_integers(0) ? SelectRows<int32_t>(call) : SelectRows<float>(call);
 }
 
 template <void kKernel(const Call&)>

@@ -7,7 +7,8 @@
 namespace hloserve {
 namespace {
 
-constexpr int kRanks = 8;  // that share one reading of a row and of its term
+constexpr int kRanks = 8;  // of a chunk
+constexpr int kRows = 3;   // of one adapter, that share a reading of its weights
 
 // Some rows of `down` or `up`.
 struct Slice {
@@ -27,46 +28,81 @@ struct Chunk {
 };
 
 // Calls `step(at, left)` for each vector of a slice's width. Its rows are too short for the
-// processor to fetch ahead, so this fetches the next slice meanwhile, from both of its halves.
+// processor to fetch ahead, so this fetches the next slice meanwhile, from four places in turn.
 HLOSERVE_INLINE void ForVectors(int64_t width, Slice next, auto step) {
-  int64_t half = next.ranks * next.width, fetched = 0, pace = CeilDiv(half * kLanes, width);
+  int64_t quarter = next.ranks * next.width / 2, fetched = 0,
+          pace = CeilDiv(quarter * kLanes, width);
   for (int64_t at = 0, due = pace; at + kLanes <= width; at += kLanes, due += pace) {
-    for (; fetched < due; fetched += kCacheLine)
-      Prefetch(next.data, fetched), Prefetch(next.data, half + fetched);
+    for (; fetched < due; fetched += kCacheLine) {
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) Prefetch(next.data, i * quarter + fetched);
+    }
     step(at, kLanes);
   }
   if (width % kLanes) step(width - width % kLanes, width % kLanes);
 }
 
-// out += x @ down.T @ up. The vectors of `out` lie `spread` apart.
-template <int kCount>
-void AddLowRank(const float* x, Slice down, Slice up, bool is_cold, Slice next, int64_t spread,
-                float* out) {
-  Floats sums[kCount] = {};
-  ForVectors(down.width, is_cold ? up : Slice(),
-             [&](int64_t at, int64_t left) __attribute__((always_inline)) {
-               Floats values = LoadUpTo(x + at, left);
+// Some rows of inputs, and their terms. A term's vectors lie `spread` apart.
+struct Tile {
+  const float* x;
+  float* terms;
+  int64_t term_stride, spread;
+};
+
+// terms += x @ down.T @ up, for kCount ranks from `first` on.
+template <int kTileRows, int kCount>
+void AddLowRank(Tile tile, const Chunk& chunk, int64_t first, Slice soon, Slice later) {
+  int64_t inputs = chunk.down.width, outputs = chunk.up.width;
+  const uint16_t *down = chunk.down.data + first * inputs, *up = chunk.up.data + first * outputs;
+  Floats sums[kCount][kTileRows] = {}, held[kTileRows];
+  ForVectors(inputs, soon, [&](int64_t at, int64_t left) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+    for (int r = 0; r < kTileRows; ++r) held[r] = LoadUpTo(tile.x + r * inputs + at, left);
 #pragma GCC unroll 8
-               for (int r = 0; r < kCount; ++r)
-                 sums[r] =
-                     Fma(values, Widen(LoadUpTo<Halves>(down.data + r * down.width + at, left)),
-                         sums[r]);
-             });
+    for (int k = 0; k < kCount; ++k) {
+      Floats weights = Widen(LoadUpTo<Halves>(down + k * inputs + at, left));
+#pragma GCC unroll 4
+      for (int r = 0; r < kTileRows; ++r) sums[k][r] = Fma(held[r], weights, sums[k][r]);
+    }
+  });
+#pragma GCC unroll 16
+  for (int i = 0; i < kCount * kTileRows; ++i) {
+    Floats& sum = sums[i / kTileRows][i % kTileRows];
+    sum = Splat(Sum(sum));
+  }
+  ForVectors(outputs, later, [&](int64_t at, int64_t left) __attribute__((always_inline)) {
+    float* terms = tile.terms + chunk.first_output + at * tile.spread;
+#pragma GCC unroll 4
+    for (int r = 0; r < kTileRows; ++r) held[r] = LoadUpTo(terms + r * tile.term_stride, left);
 #pragma GCC unroll 8
-  for (int r = 0; r < kCount; ++r) sums[r] = Splat(Sum(sums[r]));
-  ForVectors(up.width, next, [&](int64_t at, int64_t left) __attribute__((always_inline)) {
-    Floats values = LoadUpTo(out + at * spread, left);
-#pragma GCC unroll 8
-    for (int r = 0; r < kCount; ++r)
-      values = Fma(sums[r], Widen(LoadUpTo<Halves>(up.data + r * up.width + at, left)), values);
-    StoreUpTo(values, out + at * spread, left);
+    for (int k = 0; k < kCount; ++k) {
+      Floats weights = Widen(LoadUpTo<Halves>(up + k * outputs + at, left));
+#pragma GCC unroll 4
+      for (int r = 0; r < kTileRows; ++r) held[r] = Fma(sums[k][r], weights, held[r]);
+    }
+#pragma GCC unroll 4
+    for (int r = 0; r < kTileRows; ++r) StoreUpTo(held[r], terms + r * tile.term_stride, left);
   });
 }
 
-// An adapter's weights, in the order of their use.
-std::vector<Chunk> ChunksOf(int64_t id, std::span<const Part> parts, int64_t inputs) {
-  std::vector<Chunk> chunks;
-  for (const Part& part : parts) {
+// Ranks are added one by one, so how many go together changes no bit. `soon` and `later` are
+// fetched meanwhile.
+void AddChunk(Tile tile, int rows, const Chunk& chunk, Slice soon, Slice later) {
+  WithConstant<kRows>(rows, [&]<int kTileRows>() {
+    constexpr int kCount = kTileRows == 1 ? kRanks : kRanks / 2;
+    int64_t first = 0;
+    for (; first + kCount <= chunk.down.ranks; first += kCount) {
+      AddLowRank<kTileRows, kCount>(tile, chunk, first, std::exchange(soon, {}),
+                                    std::exchange(later, {}));
+    }
+    for (; first < chunk.down.ranks; ++first) AddLowRank<kTileRows, 1>(tile, chunk, first, {}, {});
+  });
+}
+
+// An adapter's weights, in the order of their use. The base model has none.
+void ListChunks(int64_t id, std::span<const Part> parts, int64_t inputs,
+                std::vector<Chunk>& chunks) {
+  for (const Part& part : id > 0 ? parts : parts.first(0)) {
     for (int64_t at = part.ends[id - 1], end = part.ends[id]; at < end; at += kRanks) {
       int64_t ranks = std::min<int64_t>(kRanks, end - at);
       chunks.push_back({{part.down + at * inputs, ranks, inputs},
@@ -74,7 +110,6 @@ std::vector<Chunk> ChunksOf(int64_t id, std::span<const Part> parts, int64_t inp
                         part.first_output});
     }
   }
-  return chunks;
 }
 
 std::vector<Part> ReadParts(const Adapters& adapters, const Linear& op) {
@@ -107,29 +142,32 @@ void ComputeTerms(const Adapters& adapters, Linear& op, int threads) {
   if (std::ranges::count(ids, 0) == op.rows) return;
   std::vector<Part> parts = ReadParts(adapters, op);
   int64_t inputs = op.matrix.inputs, width = op.matrix.num_panels() * kPanel;
-  std::vector<std::vector<Chunk>> chunks(adapters.num_ids);
-  for (int32_t id : ids) {
-    if (id > 0 && chunks[id].empty()) chunks[id] = ChunksOf(id, parts, inputs);
-  }
   const float** rows = row_memory.Get<const float*>(op.rows);
   float* terms = term_memory.Get<float>(op.rows * width);
-  ParallelFor(threads, op.rows, [&](int64_t row) {
+  std::vector<int64_t> starts = {0};  // of tiles of rows
+  for (int64_t row = 0; row < op.rows; ++row) {
+    if (row + 1 == op.rows || ids[row + 1] != ids[row] || row + 1 - starts.back() == kRows)
+      starts.push_back(row + 1);
+  }
+  ParallelFor(threads, starts.size() - 1, [&](int64_t task) {
     thread_local Scratch scratch;
-    float *x = scratch.Get<float>(inputs), *term = terms + row * width;
-    const std::vector<Chunk>& own = chunks[ids[row]];
-    rows[row] = own.empty() ? nullptr : term;
-    if (own.empty()) return;
-    op.CopyInput(row, x);
-    std::fill_n(term, width, 0.f);
-    bool is_cold = row == 0 || ids[row - 1] != ids[row];
-    const auto& after = chunks[row + 1 < op.rows && ids[row + 1] != ids[row] ? ids[row + 1] : 0];
-    for (size_t i = 0; i < own.size(); ++i) {
-      Slice next = is_cold && i + 1 < own.size() ? own[i + 1].down : Slice();
-      if (i + 1 == own.size() && !after.empty()) next = after[0].down;
-      WithConstant<kRanks>(own[i].down.ranks, [&]<int kCount>() {
-        AddLowRank<kCount>(x, own[i].down, own[i].up, is_cold, next,
-                           op.activation == Activation::kNone ? 1 : 2, term + own[i].first_output);
-      });
+    int64_t first = starts[task], end = starts[task + 1], id = ids[first];
+    thread_local std::vector<Chunk> chunks;
+    chunks.clear();
+    ListChunks(id, parts, inputs, chunks);
+    size_t count = chunks.size();
+    for (int64_t row = first; row < end; ++row) rows[row] = count ? terms + row * width : nullptr;
+    if (count == 0) return;
+    float* x = scratch.Get<float>(kRows * inputs);
+    for (int64_t row = first; row < end; ++row) op.CopyInput(row, x + (row - first) * inputs);
+    Tile tile = {x, terms + first * width, width, op.activation == Activation::kNone ? 1 : 2};
+    std::fill_n(tile.terms, (end - first) * width, 0.f);
+    bool is_cold = first == 0 || ids[first - 1] != id;
+    if (end < op.rows && ids[end] != id) ListChunks(ids[end], parts, inputs, chunks);
+    chunks.resize(count + 1);
+    for (size_t i = 0; i < count; ++i) {
+      AddChunk(tile, end - first, chunks[i], is_cold ? chunks[i].up : Slice(),
+               is_cold || i + 1 == count ? chunks[i + 1].down : Slice());
     }
   });
   op.terms = rows;

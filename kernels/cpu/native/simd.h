@@ -296,6 +296,24 @@ HLOSERVE_INLINE Floats Exp(Floats x) {
   return x < -87.f ? Floats{} : series * (Floats)(((Words)power + 127) << 23);
 }
 
+// Adds q(r) * k(v) to sums[r][v], loading whichever there are fewer of first.
+template <int kCount, int kWide>
+HLOSERVE_INLINE void AddProducts(auto q, auto k, Floats (&sums)[kCount][kWide]) {
+  constexpr int kFewer = std::min(kCount, kWide), kMore = std::max(kCount, kWide);
+  Floats held[kFewer];
+#pragma GCC unroll 8
+  for (int i = 0; i < kFewer; ++i) held[i] = kCount < kWide ? Splat(q(i)) : k(i);
+#pragma GCC unroll 8
+  for (int j = 0; j < kMore; ++j) {
+    Floats other = kCount < kWide ? k(j) : Splat(q(j));
+#pragma GCC unroll 8
+    for (int i = 0; i < kFewer; ++i) {
+      Floats& sum = kCount < kWide ? sums[i][j] : sums[j][i];
+      sum = Fma(held[i], other, sum);
+    }
+  }
+}
+
 // Calls `run.operator()<N>()` for the N in 1..kMax that equals `n`.
 template <int kMax, class Run>
 HLOSERVE_INLINE void WithConstant(int64_t n, Run&& run) {

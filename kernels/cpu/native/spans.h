@@ -9,24 +9,6 @@ namespace hloserve {
 template <int kCount>
 constexpr int kVectors = kRegisters > 16 || kCount <= 3 ? 4 : 2;
 
-// Adds q[r] * k[v] to sums[r][v], loading whichever there are fewer of first.
-template <int kCount, int kWide>
-HLOSERVE_INLINE void AddProducts(auto q, auto k, Floats (&sums)[kCount][kWide]) {
-  constexpr int kFewer = std::min(kCount, kWide), kMore = std::max(kCount, kWide);
-  Floats held[kFewer];
-#pragma GCC unroll 8
-  for (int i = 0; i < kFewer; ++i) held[i] = kCount < kWide ? Splat(q(i)) : k(i);
-#pragma GCC unroll 8
-  for (int j = 0; j < kMore; ++j) {
-    Floats other = kCount < kWide ? k(j) : Splat(q(j));
-#pragma GCC unroll 8
-    for (int i = 0; i < kFewer; ++i) {
-      Floats& sum = kCount < kWide ? sums[i][j] : sums[j][i];
-      sum = Fma(held[i], other, sum);
-    }
-  }
-}
-
 constexpr int kScoreStride = kSpan + 4 * kLanes;
 
 // Scores for the positions from `begin` to `end`, rounded up; the excess is garbage.

@@ -28,8 +28,6 @@ def _tail(module: mlir.Module, select: Operation) -> list[Operation]:
     found = [select]
     for op in reversed(mlir.body(module)):
         call = as_call(op)
-        if call and call.settings.get("terms"):
-            continue  # its adapter ids are integers, which `select_rows` does not take
         if call.kernel in _BY_ROW if call else op.name == "stablehlo.add":
             users = mlir.users(op.results[0])
             if users and all(user in found for user in users):
@@ -55,4 +53,5 @@ def _narrow(op: Operation, select: Call, narrow: dict[Value, Value]) -> None:
 
 
 def _narrowed(value: Value, indices: Value) -> TensorType:
-    return TensorType("f32", (*mlir.type_of(indices).shape, *mlir.type_of(value).shape[1:]))
+    type = mlir.type_of(value)
+    return TensorType(type.dtype, (*mlir.type_of(indices).shape, *type.shape[1:]))
