@@ -57,7 +57,7 @@ def kernel_for(mark: Mark, platform: str, interpret: Any = False) -> Callable[..
     return lambda *given: body(*given[:own], *mark.values(given[own:]), **mark.attributes)
 
 
-def lowering_device(platform: str) -> AbstractContextManager[object]:
+def _lowering_device(platform: str) -> AbstractContextManager[object]:
     """Pallas asks what it lowers for, and `inspect` must work on a machine with no device."""
     if jax.default_backend() == _FOLDERS[platform]:
         return nullcontext()
@@ -68,7 +68,7 @@ def lowering_device(platform: str) -> AbstractContextManager[object]:
 def lower_for_accelerator(module: mlir.Module, platform: str, interpret: bool = False) -> Outcome:
     """With `interpret`, the result runs that platform's kernels on the CPU."""
     lowering = _Lowering(module, platform, interpret)
-    with lowering_device(platform):
+    with _lowering_device(platform):
         for op, mark in marked_calls(module):
             if reason := lowering.obstacle(op, mark):
                 lowering.outcome.left[f"{mark.op}: {reason}"] += 1

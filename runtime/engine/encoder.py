@@ -28,7 +28,10 @@ class _Call:
 
     def end(self, error: Exception | None = None) -> None:
         with suppress(InvalidStateError):  # its caller has left
-            self.future.set_exception(error) if error else self.future.set_result(self.results)
+            if error:
+                self.future.set_exception(error)
+            else:
+                self.future.set_result(self.results)
 
 
 class Encoder(Runner):
@@ -38,9 +41,11 @@ class Encoder(Runner):
         super().__init__(session.config)
         self._session = session
         # On the CPU, a larger step is no faster, and others would wait for it.
-        is_free = session.options.platform == "cpu" and not session.options.max_num_batched_tokens
+        is_default = (
+            session.options.platform == "cpu" and not session.options.max_num_batched_tokens
+        )
         most = self.config.max_num_batched_tokens
-        self._step_tokens = min(CPU_STEP["T"], most) if is_free else most
+        self._step_tokens = min(CPU_STEP["T"], most) if is_default else most
         self._step_rows = min(self.config.max_num_seqs, self.config.max_num_logits)
         self._calls: deque[_Call] = deque()  # those with texts that no step has taken
         self._running: list[tuple[_Call, int]] = []
@@ -58,7 +63,10 @@ class Encoder(Runner):
         call = _Call(rows, np.empty((len(rows), self.config.embedding_size), np.float32))
         with self._lock:
             self._check_running()
-            self._calls.append(call) if rows else call.end()
+            if rows:
+                self._calls.append(call)
+            else:
+                call.end()
             self._wake()
         return call.future
 
@@ -94,7 +102,9 @@ class Encoder(Runner):
                     break
                 self._running.append((call, call.num_taken))
                 tokens, call.num_taken = tokens + length, call.num_taken + 1
-                self._calls.rotate(-1) if call.num_taken < len(call.rows) else self._calls.popleft()
+                self._calls.popleft()
+                if call.num_taken < len(call.rows):
+                    self._calls.append(call)
             self._counts.update(steps=int(tokens > 0), prompt_tokens=tokens, computed_tokens=tokens)
             return not self._stopped
 

@@ -58,7 +58,12 @@ class Engine(Runner):
         if isinstance(sampler, DeviceSampler) and not self._drafting:  # drafts need every token
             session.compile_feeding()
             core = OverlappedCore
-        self._core = core(session, self.options, sampler, self._drafting, self._inbox.put)
+        try:
+            self._core = core(session, self.options, sampler, self._drafting, self._inbox.put)
+        except BaseException:
+            if self._drafting:  # which may have a session, or a thread
+                self._drafting.close()
+            raise
         self._start()
 
     def check(self, request: Request) -> None:

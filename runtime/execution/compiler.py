@@ -67,7 +67,7 @@ class Compiler:
         """With the weights, decides what a KV block means. Saved blocks are found by it."""
         o, has_kernels = self.options, KERNEL_PASS not in self.options.disable_passes
         choices = f"{o.platform} {o.tensor_parallel_size} {o.quantization} {has_kernels}"
-        choices += " in rows" * (o.platform == "tpu")  # its second layout
+        choices += " in rows" * (o.platform == "tpu")  # blocks saved in an earlier layout must miss
         choices += f" {self._fitted.digest}" if self._fitted else ""
         short = self.program.signature.default_model_len
         if short and self.config.max_blocks_per_seq > -(-short // self.config.block_size):
@@ -117,9 +117,8 @@ class Compiler:
             *sizing.smaller_steps(self.config, skips_padding),
             sizing.largest_step(self.config),
         ]
-        return list(
-            {self._types(shape): shape for shape in shapes}.values()
-        )  # static sizes coincide
+        # Where the program fixes its sizes, shapes coincide.
+        return list({self._types(shape): shape for shape in shapes}.values())
 
     def _build(self, devices: pjrt.Devices) -> list[bytes]:
         from hloserve.hlo_tools.in_place import pool_copies

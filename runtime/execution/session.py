@@ -29,8 +29,7 @@ from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.session_config import SessionConfig
-from hloserve.hlo_tools.signature import Signature
-from hloserve.hlo_tools.weight_sizes import describe_bytes, weight_bytes
+from hloserve.hlo_tools.weight_sizes import weight_bytes
 from hloserve.kernels.cpu.library import KernelTime, best_library
 from hloserve.runtime.execution import pjrt, sizing
 from hloserve.runtime.execution.batch import TABLE_ROLES, BatchRow
@@ -94,7 +93,7 @@ class Session:
         self.same_bits = steps.verdict.same_bits
         self.flops_per_token = steps.verdict.flops_per_token
         self._device = devices.all[0]  # which holds the logits
-        self._identity = compiler.kv_key, program.weights
+        self._kv_key, self._weights = compiler.kv_key, program.weights
         self._program, self._devices = program, devices
         self.bundle = program.path.parent
         self.has_head = Result.HIDDEN in found.outputs and (self.bundle / DRAFT_FILE).is_file()
@@ -106,14 +105,13 @@ class Session:
         for warning in steps.verdict.warnings:
             logger.warning("%s", warning)
         if not draft:
-            _log_pool(config, options, program.signature)
+            sizing.log_pool(config, options, program.signature)
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for sessions, on any host, whose KV blocks can stand for each other."""
-        kv_key, weights = self._identity
         tower = [(self.bundle / VISION_FILE).read_bytes()] if self.image_layout else []
-        return digest(kv_key, weights_digest(weights), *tower)
+        return digest(self._kv_key, weights_digest(self._weights), *tower)
 
     @property
     def copy_obstacle(self) -> str | None:
@@ -130,14 +128,19 @@ class Session:
     def copy_bytes(self) -> int:
         return weight_bytes(scan(self._program.signature).weights, "int4")
 
-    def has_cached_copy(self) -> bool:
-        return are_packed(self._identity[1], self._copy_compiler())
+    def load_copy(
+        self, pause: Callable[[], None] = lambda: None, on_miss: Callable[[], None] = lambda: None
+    ) -> None:
+        """Adds the 4-bit copy, while steps go on.
 
-    def load_copy(self, pause: Callable[[], None] = lambda: None) -> None:
-        """Adds the 4-bit copy, while steps go on. `pause` is called between pieces of the work."""
+        `on_miss` is called first if the cache lacks it, and `pause` between pieces of making it.
+        """
         if self._copy:
             return
-        steps = Steps(self._copy_compiler(), self._devices)
+        compiler = self._copy_compiler()
+        if not are_packed(self._weights, compiler):
+            on_miss()
+        steps = Steps(compiler, self._devices)
         size_bytes = steps.load(pause)
 
         def bind(pools: list[jax.Array]) -> tuple[list[jax.Array], None]:
@@ -245,29 +248,3 @@ class Session:
                 len(ids := row.table(TABLE_ROLES[kind])) < pages or min(ids) < 0 or max(ids) >= size
             ):
                 raise HloserveError(f"block_ids must be {pages} or more ids from 0 to {size - 1}")
-
-
-def _log_pool(config: SessionConfig, options: SessionOptions, signature: Signature) -> None:
-    parts = (
-        f"{count:,} states"
-        if kind is CacheKind.STATE
-        else f"{count * config.block_size:,} tokens{' in windows' * (kind is CacheKind.WINDOWED)}"
-        for kind, count in config.pool_sizes.items()
-    )
-    size = describe_bytes(config.pool_bytes)
-    logger.info(
-        "the KV pool holds %s, in %s (--kv_cache_memory_bytes=%d)",
-        " and ".join(parts),
-        size,
-        config.pool_bytes,
-    )
-    length, longest = config.max_model_len, signature.max_model_len
-    if options.max_model_len or length == longest:
-        return
-    if length == signature.default_model_len:
-        logger.info(
-            "max_model_len is %s; a longer one switches to the model's long-context form",
-            f"{length:,}",
-        )
-    elif length == config.pool_tokens:
-        logger.warning("max_model_len is %s, since no more fits in the KV pool", f"{length:,}")

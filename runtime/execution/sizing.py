@@ -1,22 +1,26 @@
 """Settles the choices that depend on the machine: platform, threads, pool size and step shapes."""
 
+import logging
 from dataclasses import replace
 
 from hloserve.common import machine
 from hloserve.common.errors import HloserveError
-from hloserve.hlo_tools.contract import Role
+from hloserve.hlo_tools.contract import CacheKind, Role
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.hlo_tools.passes.pipeline import run_pipeline
 from hloserve.hlo_tools.program import Program
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.session_config import SessionConfig, StepShape
+from hloserve.hlo_tools.signature import Signature
 from hloserve.hlo_tools.step_sizes import CPU_STEP
-from hloserve.hlo_tools.weight_sizes import weight_bytes
+from hloserve.hlo_tools.weight_sizes import describe_bytes, weight_bytes
 from hloserve.kernels.pipeline import build_pipeline
 from hloserve.runtime.execution import pjrt
 
 WORKING_BYTES = {"cpu": 256 << 20, "cuda": 2 << 30, "tpu": 2 << 30}  # activations and logits
 _SMALL_STEP = 32  # tokens; few enough that the allocator reuses its logits, not faults them in
+
+logger = logging.getLogger(__name__)
 
 
 def resolve_options(options: SessionOptions) -> SessionOptions:
@@ -42,11 +46,9 @@ def kv_budget_bytes(
         return None
     if options.platform != "cpu":
         return None if devices is None else _device_budget(program, options, devices)
-    free, weights = (
-        machine.available_memory_bytes(),
-        weight_bytes(found.weights, options.quantization) + _adapter_bytes(options),
-    )
-    return free - weights - WORKING_BYTES["cpu"] * options.tensor_parallel_size
+    weights = weight_bytes(found.weights, options.quantization) + _adapter_bytes(options)
+    working = WORKING_BYTES["cpu"] * options.tensor_parallel_size
+    return machine.available_memory_bytes() - weights - working
 
 
 def _adapter_bytes(options: SessionOptions) -> int:
@@ -104,3 +106,29 @@ def smaller_steps(config: SessionConfig, skips_padding: bool) -> list[StepShape]
         for size in sizes
         if size < config.max_num_batched_tokens
     ]
+
+
+def log_pool(config: SessionConfig, options: SessionOptions, signature: Signature) -> None:
+    parts = (
+        f"{count:,} states"
+        if kind is CacheKind.STATE
+        else f"{count * config.block_size:,} tokens{' in windows' * (kind is CacheKind.WINDOWED)}"
+        for kind, count in config.pool_sizes.items()
+    )
+    size = describe_bytes(config.pool_bytes)
+    logger.info(
+        "the KV pool holds %s, in %s (--kv_cache_memory_bytes=%d)",
+        " and ".join(parts),
+        size,
+        config.pool_bytes,
+    )
+    length, longest = config.max_model_len, signature.max_model_len
+    if options.max_model_len or length == longest:
+        return
+    if length == signature.default_model_len:
+        logger.info(
+            "max_model_len is %s; a longer one switches to the model's long-context form",
+            f"{length:,}",
+        )
+    elif length == config.pool_tokens:
+        logger.warning("max_model_len is %s, since no more fits in the KV pool", f"{length:,}")

@@ -40,9 +40,7 @@ def load_weights(
             parts = _host_parts(parameter, file, compiler, len(devices.all), pause)
         size_bytes += sum(part.nbytes for part in parts)
         axis = parameter.shard_axis
-        if (
-            parameter.name == PACKED_WEIGHTS
-        ):  # the parameter also spans the room that was not needed
+        if parameter.name == PACKED_WEIGHTS:  # which also spans the room that was not needed
             parts, axis = [np.asarray(part.base) for part in parts], 0
         on_devices = list(map(jax.device_put, parts, devices.all))
         arrays[parameter.name or ""] = devices.join(on_devices, axis)

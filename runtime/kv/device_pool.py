@@ -56,6 +56,8 @@ class DevicePool:
     def __init__(
         self, refs: Sequence[DeviceBufferRef], spec: BufferSpec, groups: Sequence[int]
     ) -> None:
+        if not refs or len(groups) != len(refs):
+            raise HloserveError("give one buffer a layer, and one of `groups` for each")
         self.refs = tuple(refs)
         self.slice_byte_size = tuple(spec.resolve(ref) for ref in self.refs)
         self.groups: list[Group] = []
@@ -71,8 +73,6 @@ class DevicePool:
                 )
             first, self.num_blocks = self.num_blocks, self.num_blocks + counts.pop()
             self.groups.append(Group(range(first, self.num_blocks), layers, slices))
-        if not refs or len(groups) != len(refs):
-            raise HloserveError("give one buffer a layer, and one of `groups` for each")
         devices = {device for ref in self.refs for device in ref.array.devices()}
         self.in_host_memory = len(devices) == 1 and devices.pop().platform == "cpu"
         self._ever_donated = False

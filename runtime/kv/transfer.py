@@ -156,14 +156,15 @@ def _ask(channel: "_Channel", lease: Lease, skip: int, signer: Signer) -> None:
 
 
 def _send_blocks(channel: "_Channel", block_ids: Sequence[int], pool: DevicePool) -> None:
-    batches, staging = deque(_split(block_ids, pool)), cache(Group.staging)
+    batches, reused_staging = deque(_split(block_ids, pool)), cache(Group.staging)
 
     def gather_rest() -> deque[Callable[[], Staging]]:
         return deque(pool.gather(ids, pool.group_of(ids[0]).staging(len(ids))) for ids in batches)
 
     while batches and pool.is_idle():
         ids = batches.popleft()
-        finish = pool.call(partial(pool.gather, ids, staging(pool.group_of(ids[0]), len(ids))))
+        into = reused_staging(pool.group_of(ids[0]), len(ids))
+        finish = pool.call(partial(pool.gather, ids, into))
         channel.send(finish().buffer.data)
     rest = pool.call(gather_rest) if batches else deque()
     while rest:
@@ -172,18 +173,15 @@ def _send_blocks(channel: "_Channel", block_ids: Sequence[int], pool: DevicePool
 
 def _receive_blocks(channel: "_Channel", block_ids: Sequence[int], pool: DevicePool) -> None:
     arrived: list[tuple[np.ndarray, Layers]] = []
-    staging = cache(Group.staging)
+    reused_staging = cache(Group.staging)
 
     def land() -> None:
         while arrived:
             pool.scatter(*arrived.pop())
 
     for ids in _split(block_ids, pool):
-        into = (
-            pool.group_of(ids[0]).staging(len(ids))
-            if arrived
-            else staging(pool.group_of(ids[0]), len(ids))
-        )
+        group = pool.group_of(ids[0])
+        into = group.staging(len(ids)) if arrived else reused_staging(group, len(ids))
         channel.receive_into(into.buffer.data)
         arrived.append((ids, into.layers))
         if pool.is_idle():

@@ -185,10 +185,8 @@ class StateKeeper(Keeper):
         wanted = list(range(chunk.end + 1, chunk.end + chunk.num_drafts + 1))
         if not slots.writes and (ends := range(chunk.start // size + 1, chunk.end // size + 1)):
             # A reply may end anywhere, so each of its blocks gets a checkpoint, in turn.
-            stops, newest = (
-                self.stops(sequence),
-                max(sequence.num_prompt_tokens + 1, sequence.length),
-            )
+            stops = self.stops(sequence)
+            newest = max(sequence.num_prompt_tokens + 1, sequence.length)
             wanted += (end * size for end in reversed(ends) if end in stops or end * size >= newest)
         wanted = wanted[: self.pool.num_free]
         slots.writes.update(zip(wanted, self.pool.allocate(len(wanted)), strict=True))

@@ -8,7 +8,7 @@ from pathlib import Path
 from hloserve.common.errors import HloserveError
 from hloserve.hlo_tools.contract import DRAFT_FILE, CacheKind
 from hloserve.hlo_tools.options import SessionOptions
-from hloserve.hlo_tools.program import load_program
+from hloserve.hlo_tools.program import Program, load_program
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.runtime.decoding.state import ChoiceState
@@ -28,15 +28,15 @@ MAX_ROWS = 16
 def draft_bytes(bundle: Path, is_head: bool = False) -> int:
     """The most that a draft model's weights and pool take. Its target's session leaves it free."""
     program = load_program(bundle, DRAFT_FILE if is_head else None)
+    _refuse_state(program)
     config = SessionConfig.from_program(program, SessionOptions(num_blocks=MAX_BLOCKS))
-    _refuse_state(config)
     weights = sum(p.type.size_bytes for p in scan(program.signature).weights)
     exact = weights + config.pool_bytes
     return exact + exact // 16  # an allocator rounds each array up
 
 
-def _refuse_state(config: SessionConfig) -> None:
-    if CacheKind.STATE in config.pool_sizes:
+def _refuse_state(program: Program) -> None:
+    if CacheKind.STATE in scan(program.signature).cache_kinds:
         raise HloserveError(
             "draft_model keeps a recurrent state, which only the model itself may; choose another, "
             "or leave drafting to --speculative"
@@ -67,14 +67,15 @@ class _Mirror:
 
 class DraftModel:
     def __init__(self, bundle: Path, target: Session) -> None:
-        is_quantized = load_program(bundle).signature.stored_bits
+        program = load_program(bundle)
+        _refuse_state(program)
         options = SessionOptions(
             num_blocks=min(
                 MAX_BLOCKS, target.config.max_num_seqs * target.config.max_blocks_per_seq
             ),
             max_num_seqs=min(MAX_ROWS, target.config.max_num_seqs),
             platform=target.platform,
-            quantization=None if is_quantized else target.options.quantization,
+            quantization=None if program.signature.stored_bits else target.options.quantization,
             calibration="none",  # it changes no output, so nobody should wait for it
             threads=target.options.threads,
         )
@@ -85,9 +86,8 @@ class DraftModel:
                 f"draft_model cannot be loaded beside the model: {error}"
             ) from error
         self._config = config = self._session.config
-        if CacheKind.STATE in config.pool_sizes or config.vocab_size != target.config.vocab_size:
+        if config.vocab_size != target.config.vocab_size:
             self._session.close()
-            _refuse_state(config)
             raise HloserveError(
                 f"draft_model has a vocabulary of {config.vocab_size:,} tokens, but the model has "
                 f"{target.config.vocab_size:,}; choose one with the same tokenizer"

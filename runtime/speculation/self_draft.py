@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from dataclasses import replace
 
@@ -16,9 +16,8 @@ from hloserve.runtime.execution.session import COPY_ROWS, Session
 from hloserve.runtime.sampling.sampler import HostSampler
 from hloserve.runtime.speculation.proposer import Drafts, Guess, draw_guesses
 
-MIN_WEIGHT_BYTES = (
-    400 << 20
-)  # below this, a copy's step is mostly XLA and Python, and is often wrong
+# Below this, a copy's step is mostly XLA and Python, and is often wrong.
+MIN_WEIGHT_BYTES = 400 << 20
 # Making the copy takes about as long as this many steps, so a short run never begins to.
 STEPS_TO_MAKE = 200
 IDLE_S, TURN_S = 0.5, 0.15
@@ -50,7 +49,8 @@ class SelfDraft:
         if in_background:
             self._loader.start()
         else:
-            self._add_copy()
+            session.load_copy()
+            self._announce()
 
     @property
     def round_cost(self) -> float | None:
@@ -96,16 +96,14 @@ class SelfDraft:
     def _load(self) -> None:
         try:
             self._wait_for_turn(0, IDLE_S)
-            if not self._session.has_cached_copy():
-                self._wait_for_turn(STEPS_TO_MAKE, IDLE_S)
-            self._add_copy(self._pause)
+            self._session.load_copy(self._pause, lambda: self._wait_for_turn(STEPS_TO_MAKE, IDLE_S))
+            self._announce()
         except CancelledError:
             pass
         except Exception as error:  # the model serves as well without it
             logger.warning("Not drafting from a 4-bit copy: %s", error)
 
-    def _add_copy(self, pause: Callable[[], None] = lambda: None) -> None:
-        self._session.load_copy(pause)
+    def _announce(self) -> None:
         logger.info(
             "Drafting from a 4-bit copy, which takes %s and changes no output; "
             "--speculative=ngram does without it",

@@ -54,10 +54,8 @@ class _Source:
 @dataclass(slots=True)
 class _Draft:
     start: int  # where in the sequence it would go
-    guesses: list[Guess] = field(
-        default_factory=list
-    )  # the last may have been too unlikely to keep
-    token_ids: list[int] = field(default_factory=list)
+    guesses: list[Guess] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)  # the guesses, less a last unlikely one
     chance: float = 1.0  # that all of those are right
 
 
@@ -121,12 +119,8 @@ class Speculator:
         self._drafts = {}
         if not is_decode:
             return
-        now_s, plain, has_drafts = (
-            self._clock(),
-            self._num_plain,
-            self._num_tokens > self._num_plain,
-        )
-        self._cost.observe(self._num_tokens, now_s - self._drafted_s)
+        plain, has_drafts = self._num_plain, self._num_tokens > self._num_plain
+        self._cost.observe(self._num_tokens, self._clock() - self._drafted_s)
         # The step's own time is left out, since the machine's noise is no gain or loss of ours.
         spent = (
             self._cost.of(self._num_tokens)

@@ -119,10 +119,8 @@ def _attend(
 
     tokens, members = divmod(jnp.arange(tiling.tokens * tiling.members)[:, None], tiling.members)
     members += part * tiling.members
-    is_real, place = (
-        (tokens < count) & (members < group),
-        (slot + tokens, kv_head * group + members),
-    )
+    is_real = (tokens < count) & (members < group)
+    place = slot + tokens, kv_head * group + members
     # Triton's sides are powers of two, so what a latent has past its value is a second piece.
     bounds = [(0, scoring.value_size), (scoring.value_size, head_dim)]
     pieces = [(a + jnp.arange(side_for(b - a))[None, :], b) for a, b in bounds if a < b]

@@ -69,6 +69,12 @@ def test_missing_or_wrong_slice_size_is_refused(array, size, message):
         KVCacheManager(refs_of(array), BufferSpec(size))
 
 
+@pytest.mark.parametrize(("num_buffers", "groups"), [(0, None), (1, [0, 1]), (2, [0])])
+def test_each_buffer_needs_one_group(num_buffers, groups):
+    with pytest.raises(HloserveError, match="one of `groups` for each"):
+        KVCacheManager(refs_of(*np.zeros((num_buffers, 4, 16), np.uint8)), groups=groups)
+
+
 def test_bad_blocks_and_layers_are_refused():
     with KVCacheManager(refs_of(np.zeros((4, 16), np.uint8))) as manager:
         for block in (-1, 4, 1.0):

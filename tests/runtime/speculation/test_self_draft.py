@@ -1,6 +1,7 @@
 """When the 4-bit copy is added, and when it is not."""
 
 import logging
+import threading
 
 import pytest
 
@@ -31,7 +32,7 @@ def test_a_short_run_makes_no_copy_and_a_long_one_does(session, tmp_path, monkey
         wait_until(lambda: one(engine, request(prompt(5), 300)) and session.loaded_copy_bytes)
         assert bits([one(engine, request(prompt(5), 50))]) == bits([first])
     assert "Drafting from a 4-bit copy" in caplog.text
-    assert session.has_cached_copy()
+    assert list(tmp_path.glob("weights/*/0.bin"))
 
 
 def test_an_idle_engine_makes_the_copy(session, monkeypatch):
@@ -39,6 +40,23 @@ def test_an_idle_engine_makes_the_copy(session, monkeypatch):
     with Engine(session) as engine:
         engine.wait_for_drafts()
     assert 0 < session.loaded_copy_bytes < session.weight_bytes
+
+
+def test_a_copy_that_the_cache_has_is_loaded_without_a_wait(session, tmp_path, monkeypatch):
+    monkeypatch.setenv("HLOSERVE_CACHE_DIR", str(tmp_path))
+    misses = []
+    session.load_copy(on_miss=lambda: misses.append("first"))
+    with Session(session.bundle, session.options) as second:
+        second.load_copy(on_miss=lambda: misses.append("second"))
+    assert misses == ["first"]
+
+
+def test_an_engine_that_fails_to_start_makes_no_copy(session, tmp_path):
+    (tmp_path / "file").touch()
+    before = set(threading.enumerate())
+    with pytest.raises(HloserveError, match="kv_cache_dir"):
+        Engine(session, EngineOptions(kv_cache_dir=tmp_path / "file"))
+    assert set(threading.enumerate()) <= before
 
 
 def test_no_copy_is_added_without_the_memory_for_it(session, monkeypatch, caplog):
