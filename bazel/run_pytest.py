@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
-status = pytest.main([*sys.argv[1:], f"--junitxml={os.environ['XML_OUTPUT_FILE']}"])
-# Every folder has a slow target, but not every folder has slow tests.
-sys.exit(0 if status == pytest.ExitCode.NO_TESTS_COLLECTED and "slow" in sys.argv else status)
+if __name__ == "__main__":  # a process that a test spawns imports this file
+    status = pytest.main([*sys.argv[1:], f"--junitxml={os.environ['XML_OUTPUT_FILE']}"])
+    # Every folder has a slow target, but not every folder has slow tests.
+    is_empty = status == pytest.ExitCode.NO_TESTS_COLLECTED and "slow" in sys.argv
+    sys.exit(0 if is_empty else status)

@@ -1,16 +1,15 @@
 """Fixtures for all folders. No test may change the files of a session-wide one."""
 
 import gc
+import logging
 import os
 import sys
-from functools import partial
 
 import pytest
-from jax.extend import backend
 
 from hloserve.models.resolve import resolve_bundle
 from tests.checkpoints import write_checkpoint
-from tests.quick_jit import NO_LLVM_PASSES
+from tests.quick_jit import NO_LLVM_PASSES, compile_sessions_with
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -33,6 +32,19 @@ def cache_dir(tmp_path_factory):
         yield folder
 
 
+@pytest.fixture(autouse=True)
+def restored_log():
+    """A command that runs in a test points the log at that test's stderr, which is then closed."""
+    root, own = logging.getLogger(), logging.getLogger("hloserve")
+    handlers, levels = set(root.handlers), {each: each.level for each in (root, own)}
+    yield
+    for handler in set(root.handlers) - handlers:
+        root.removeHandler(handler)
+    for logger, level in levels.items():
+        logger.setLevel(level)
+    logging.captureWarnings(False)
+
+
 @pytest.fixture(scope="session")
 def tiny_checkpoint(tmp_path_factory):
     """A random two-layer Qwen3 with a context of 1,024 tokens."""
@@ -52,9 +64,8 @@ def smol_bundle(cache_dir):
 
 @pytest.fixture
 def unoptimized_sessions(monkeypatch):
-    """For programs that XLA compiles whole, and that promise no bits. Their HLO is the same."""
-    options = partial(backend.get_compile_options, env_options_overrides=NO_LLVM_PASSES)
-    monkeypatch.setattr(backend, "get_compile_options", options)
+    """For programs that are compiled only to run a few steps. Their HLO is the same."""
+    compile_sessions_with(monkeypatch, NO_LLVM_PASSES)
 
 
 @pytest.fixture

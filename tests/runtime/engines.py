@@ -28,6 +28,13 @@ def one(engine, request):
     return output
 
 
+def fill_pool(session, byte=0xFF):
+    """By default with NaN, so that nothing that an earlier test left there can pass."""
+    for group in session.kv_cache.groups:
+        layers = [np.full((len(group.ids), size), byte, np.uint8) for size in group.slice_byte_size]
+        session.kv_cache.copy_from_host(group.ids, layers).result()
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 30
     while not condition():

@@ -26,7 +26,6 @@ from tests.kernels.accelerator.real_shapes import (
     DECODE,
     IMAGE,
     LONG_TEXTS,
-    MODELS,
     PREFILL,
     STORED,
     compiler_for,
@@ -96,11 +95,23 @@ def llama(tmp_path_factory):
     return write_program(tmp_path_factory.mktemp("llama"), "llama-3.1-8b")
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_decode_and_a_prefill_compile_and_copy_no_cache(tmp_path, name):
-    path = write_program(tmp_path, name)
-    check_step(path, DECODE)
-    check_step(path, PREFILL)
+# With Llama's steps and gpt-oss's prefill, which the tests below compile, each kernel and each kind
+# of cache is in a decode and in a prefill.
+STEPS = {
+    "phi-3-mini": PREFILL,
+    "qwen3-30b-a3b": PREFILL,
+    "gemma-2-9b": PREFILL,
+    "gemma-4-e4b": DECODE,
+    "gpt-oss-20b": DECODE,
+    "deepseek-v3": PREFILL,
+    "qwen3.5-9b": DECODE,
+    "granite-4-h-micro": PREFILL,
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_compiles_and_copies_no_cache(tmp_path, name):
+    check_step(write_program(tmp_path, name), STEPS[name])
 
 
 @pytest.mark.parametrize(("name", "shape"), [("llama-3.1-8b", DECODE), ("gpt-oss-20b", PREFILL)])

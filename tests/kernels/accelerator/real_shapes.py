@@ -51,17 +51,14 @@ MODELS = {
         num_kv_shared_layers=1,
         vocab_size_per_layer_input=1024,
     ),
-    "gpt-oss-20b": _model(
-        *("gpt_oss", 2880, 2880, 64, 8, 64, 131_072, 2),
-        num_local_experts=32,
-    ),
+    "gpt-oss-20b": _model("gpt_oss", 2880, 2880, 64, 8, 64, 131_072, num_local_experts=32),
     "deepseek-v3": _model("deepseek_v3", 7168, 18432, 128, 128, 64, 163_840),
     "qwen3.5-9b": _model(
         *("qwen3_5_text", 4096, 12288, 16, 4, 256, 262_144, 2), full_attention_interval=2
     ),
     "granite-4-h-micro": _model(
-        *("granitemoehybrid", 2048, 8192, 32, 8, 64, 131_072, 2),
-        layer_types=["mamba", "attention"],
+        *("granitemoehybrid", 2048, 8192, 32, 8, 64, 131_072),
+        layer_types=["mamba"],
         mamba_n_heads=64,
         mamba_d_state=128,
         num_local_experts=0,

@@ -22,10 +22,7 @@ from tests.kernels.cpu.test_encoder import MASKS, check_self_attention
 from tests.kernels.harness import reference_of
 from tests.quantized import random_rows
 
-TOLERANCES = {
-    "cuda": 4e-3,
-    "tpu": 4e-2,
-}  # attention's operands are f16 on one, and bf16 on the other
+TOLERANCES = {"cuda": 4e-3, "tpu": 4e-2}  # attention's operands are f16, or bf16
 # Follows each copy and semaphore, and fills unwritten memory with NaN.
 STRICT = pltpu.InterpretParams(dma_execution_mode="on_wait", uninitialized_memory="nan")
 

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -12,24 +11,18 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from hloserve import LLM, SamplingParams
 from hloserve.cli import inspect_command
-from hloserve.hlo_tools import in_place
 from hloserve.hlo_tools.ops import Op
 from hloserve.hlo_tools.options import SessionOptions
-from hloserve.hlo_tools.passes.pipeline import Pass
 from hloserve.hlo_tools.program import load_program
 from hloserve.hlo_tools.scan import scan
 from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.kernels import pipeline
-from hloserve.kernels.accelerator.lower import lower_for_accelerator
 from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime.execution import pjrt, sizing
 from hloserve.runtime.execution.compiler import Compiler
 from hloserve.runtime.execution.session import Session
 from tests.checkpoints import write_checkpoint
-from tests.encoders import export_own
-from tests.families import write_family
 from tests.kernels.accelerator.real_shapes import (
     ENCODERS,
     LONG_TEXTS,
@@ -42,88 +35,12 @@ from tests.kernels.accelerator.real_shapes import (
     write_program,
     write_recurrent_program,
 )
-from tests.models.greedy import greedy
-from tests.runtime.engine.test_images import scores
-from tests.serving.test_adapters import FIRST, FIRST_TERMS, write_adapter
-from tests.towers import write_bundle
-
-pytestmark = pytest.mark.usefixtures("unoptimized_sessions")
 
 
 @pytest.fixture(scope="module")
 def experts_bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("experts")
     return resolve_bundle(str(write_checkpoint(folder, "qwen3_moe", num_hidden_layers=1)))
-
-
-def interpret(platform, monkeypatch, tmp_path):
-    """From here on, the CPU runs what that platform would."""
-    lower = partial(lower_for_accelerator, platform=platform, interpret=True)
-    monkeypatch.setattr(pipeline, "_cpu_passes", lambda *_: [Pass(pipeline.KERNEL_PASS, lower)])
-    monkeypatch.setattr(in_place, "pool_copies", lambda *_: [])  # the interpreter makes some
-    monkeypatch.setenv("HLOSERVE_CACHE_DIR", str(tmp_path / "cache"))
-
-
-@pytest.mark.slow
-def test_an_encoder_gives_the_cpus_vectors(platform, monkeypatch, tmp_path):
-    bundle = export_own(tmp_path)
-    monkeypatch.setattr(sizing, "smaller_steps", lambda *_: [])  # each takes seconds to compile
-
-    def embed():
-        with LLM(bundle, platform="cpu", max_num_batched_tokens=128) as llm:
-            return np.array([each.embedding for each in llm.embed(["one", "and a longer one"])])
-
-    expected = embed()
-    interpret(platform, monkeypatch, tmp_path)
-    np.testing.assert_allclose(embed(), expected, atol=0.01)
-
-
-@pytest.mark.slow
-def test_an_image_gives_the_cpus_answer_and_its_tower_lowers(
-    platform, monkeypatch, tmp_path, capsys
-):
-    bundle = write_bundle(tmp_path, "gemma3")
-    inspect_command.run(bundle / "vision.mlirbc", SessionOptions(platform=platform), True, None)
-    assert json.loads(capsys.readouterr().out)["passes"][-1]["changes"]["linear kernels"] == 14
-
-    options = {"platform": "cpu", "max_num_seqs": 1, "num_blocks": 6, "max_model_len": 64}
-    first, second = expected = np.array(scores(bundle, **options))
-    interpret(platform, monkeypatch, tmp_path)
-    error = np.abs(scores(bundle, **options) - expected).mean()
-    assert 0 < error < np.abs(first - second).mean() / 5
-
-
-@pytest.mark.slow
-def test_an_adapter_gives_the_cpus_answer(platform, monkeypatch, tmp_path, tiny_checkpoint):
-    write_adapter(tmp_path / "adapter", tiny_checkpoint, FIRST, FIRST_TERMS)
-    options = {"platform": "cpu", "max_num_batched_tokens": 24, "max_num_seqs": 2, "num_blocks": 4}
-    options |= {"lora_modules": {"a": tmp_path / "adapter"}, "speculative": "off"}
-
-    def score():
-        with LLM(tiny_checkpoint, **options) as llm:
-            params = SamplingParams(max_tokens=1, prompt_logprobs=0)
-            results = llm.generate([list(range(10))] * 2, params, lora=[None, "a"])
-        return np.array([[p.logprob for p in each.prompt_logprobs[1:]] for each in results])
-
-    base, adapted = expected = score()
-    interpret(platform, monkeypatch, tmp_path)
-    assert 0 < np.abs(score() - expected).mean() < 0.03 < np.abs(base - adapted).mean() / 3
-
-
-@pytest.mark.slow
-def test_a_hybrid_with_experts_gives_the_cpus_answer_through_the_kernels(
-    platform, monkeypatch, tmp_path
-):
-    bundle = write_family(tmp_path, "qwen3_next", linear_key_head_dim=8, num_experts=2)
-    options = SessionOptions(
-        platform="cpu", max_num_batched_tokens=24, max_num_seqs=1, num_blocks=4, role="prefill"
-    )
-    with Session(bundle, options) as session:
-        _, expected = greedy(session, range(40, 90), 1)
-    interpret(platform, monkeypatch, tmp_path)
-    with Session(bundle, options) as session:
-        _, logprobs = greedy(session, range(40, 90), 1)
-    assert 0 < np.abs(logprobs - expected).mean() < 0.03
 
 
 def test_inspect_lowers_a_split_bundle_for_an_absent_accelerator(

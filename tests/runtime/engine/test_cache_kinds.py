@@ -16,7 +16,15 @@ from hloserve.runtime.sampling.device_sampler import DeviceSampler
 from tests.families import write_family
 from tests.runtime.engine.test_disaggregation import SECRET, SERVING, with_lease
 from tests.runtime.engine.test_disaggregation import export as export_lease
-from tests.runtime.engines import bits, one, prompt, request, wait_until, wait_until_drained
+from tests.runtime.engines import (
+    bits,
+    fill_pool,
+    one,
+    prompt,
+    request,
+    wait_until,
+    wait_until_drained,
+)
 
 NARROW = {"logit_bias": {3: 30, 4: 30}}
 CROWD = [
@@ -67,19 +75,15 @@ def roomy(bundle):
 
 @pytest.fixture(scope="module")
 def tight(bundle):
-    with Session(bundle, replace(OPTIONS, kv_cache_batch_size=1, role="decode")) as session:
+    """Its steps are as small as `tight_session`'s, so the device sampler compiles once for both."""
+    options = replace(OPTIONS, kv_cache_batch_size=1, max_num_batched_tokens=13, role="decode")
+    with Session(bundle, options) as session:
         assert list(session.config.pool_sizes.values()) == [8, 5, 4]
         yield session
 
 
 def engine_of(session, **options):
     return Engine(session, EngineOptions(kv_secret=SECRET, **options))
-
-
-def scramble(session):
-    for group in session.kv_cache.groups:
-        layers = [np.full((len(group.ids), size), 0xFF, np.uint8) for size in group.slice_byte_size]
-        session.kv_cache.copy_from_host(group.ids, layers).result()
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +101,7 @@ def together(engine):
 
 @pytest.mark.parametrize("speculative", ["off", "ngram", "self"])
 def test_a_crowd_hits_and_drafts_change_no_bit(roomy, eager_drafts, alone, speculative):
-    scramble(roomy)
+    fill_pool(roomy)
     with engine_of(roomy, speculative=speculative) as engine:
         assert together(engine) == together(engine) == alone
         assert one(engine, LONG).cached_tokens == 192
@@ -115,9 +119,8 @@ def test_preemption_and_both_tiers_change_no_bit(tight, eager_drafts, alone, tmp
     for options in ({}, {"kv_host_gib": 1}, {"kv_cache_dir": tmp_path, "speculative": "self"}):
         with engine_of(tight, **options) as engine:
             assert together(engine) == together(engine) == alone
-            assert engine.stats().preemptions and bool(options) == bool(
-                engine.stats().kv_tier_tokens
-            )
+            stats = engine.stats()
+        assert stats.preemptions and bool(options) == bool(stats.kv_tier_tokens)
 
 
 def test_the_step_ahead_loop_changes_no_token(tight, alone):
@@ -128,7 +131,7 @@ def test_the_step_ahead_loop_changes_no_token(tight, alone):
 
 def test_a_restart_goes_on_from_disk_unless_a_state_is_damaged(tight, alone, tmp_path):
     def restart():
-        scramble(tight)
+        fill_pool(tight)
         with engine_of(tight, kv_cache_dir=tmp_path) as engine:
             output = one(engine, LONG)
             wait_until_drained(engine)
@@ -145,7 +148,7 @@ def test_a_restart_goes_on_from_disk_unless_a_state_is_damaged(tight, alone, tmp
 
 def test_a_lease_carries_every_kind(bundle, tight, alone):
     options = replace(OPTIONS, role="prefill", kv_cache_batch_size=1)
-    scramble(tight)
+    fill_pool(tight)
     with (
         Session(bundle, options) as session,
         Engine(session, SERVING) as prefill,

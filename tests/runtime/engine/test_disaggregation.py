@@ -7,7 +7,16 @@ import pytest
 
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.runtime import Engine, EngineOptions, Session
-from tests.runtime.engines import Gate, bits, one, prompt, request, wait_until, wait_until_drained
+from tests.runtime.engines import (
+    Gate,
+    bits,
+    fill_pool,
+    one,
+    prompt,
+    request,
+    wait_until,
+    wait_until_drained,
+)
 from tests.runtime.relay import Relay
 
 SECRET = "a shared secret!"
@@ -36,9 +45,7 @@ def prefill(prefill_session):
 
 @pytest.fixture
 def decode(decode_session):
-    manager = decode_session.kv_cache
-    layers = [layer | 0xFF for layer in manager.copy_to_host(range(8)).result()]
-    manager.copy_from_host(range(8), layers).result()  # so that no earlier test's KV can pass
+    fill_pool(decode_session)
     with Engine(decode_session, EngineOptions(kv_secret=SECRET)) as engine:
         yield engine
         wait_until_drained(engine)

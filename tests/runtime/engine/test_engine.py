@@ -7,7 +7,7 @@ import pytest
 from hloserve.common.errors import HloserveError
 from hloserve.runtime import Engine, EngineOptions, Request, SamplingParams
 from hloserve.runtime.sampling.sampler import HostSampler
-from tests.runtime.engines import Gate, bits, one, prompt, request, wait_until_drained
+from tests.runtime.engines import Gate, bits, fill_pool, one, prompt, request, wait_until_drained
 
 
 @pytest.fixture
@@ -44,9 +44,7 @@ def test_prefix_caching_can_be_turned_off(roomy_session):
 
 def test_free_blocks_that_hold_nan_change_nothing(roomy_session):
     def answer_with_pool_of(byte):
-        manager = roomy_session.kv_cache
-        layers = [np.full((8, size), byte, np.uint8) for size in manager.slice_byte_size]
-        manager.copy_from_host(range(8), layers).result()
+        fill_pool(roomy_session, byte)
         with Engine(roomy_session) as engine:
             return bits([one(engine, request(prompt(21), 20))])
 

@@ -16,7 +16,6 @@ from hloserve.runtime.sampling.device_sampler import DeviceSampler
 from tests.models.greedy import log_softmax
 from tests.runtime.engine.test_disaggregation import SECRET, SERVING, export, with_lease
 from tests.runtime.engines import Gate, bits, one, prompt, request, wait_until, wait_until_drained
-from tests.runtime.execution.test_tensor_parallel import on_devices
 from tests.towers import FIRST_ID, write_bundle
 
 OPTIONS = SessionOptions(max_num_batched_tokens=64, max_num_seqs=4, num_blocks=14)
@@ -174,16 +173,12 @@ def scores(bundle, **options):
         return [after(1), after(2)]
 
 
-def split_scores(bundle):
-    return scores(bundle, tensor_parallel_size=2)
-
-
 @pytest.mark.slow
-def test_split_or_quantised_it_sees_nearly_the_same(session):
+def test_split_or_quantised_it_sees_nearly_the_same(session, on_devices):
     first, second = exact = np.array(scores(session.bundle))
     apart = np.abs(first - second).mean()
     if session.image_layout.is_mutual:
         assert 0 < np.abs(scores(session.bundle, quantization="int8") - exact).mean() < apart / 3
     else:
-        split = on_devices(2, "split_scores", str(session.bundle), module=__name__)
+        split = on_devices(scores, session.bundle, tensor_parallel_size=2)
         assert np.abs(split - exact).mean() < apart / 30

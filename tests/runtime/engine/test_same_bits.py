@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from hloserve.hlo_tools.options import SessionOptions
+from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime import Engine, EngineOptions, Session
 from hloserve.runtime.requests.outputs import join_outputs
 from tests.checkpoints import write_checkpoint
@@ -111,9 +112,7 @@ def test_every_batch_size_gives_the_same_bits(roomy_session):
     with Engine(roomy_session) as engine:
         expected = [bits([one(engine, each)]) for each in requests]
         for size in range(2, len(requests) + 1):
-            assert [bits(outputs) for outputs in engine.generate(requests[:size])] == expected[
-                :size
-            ]
+            assert list(map(bits, engine.generate(requests[:size]))) == expected[:size]
 
 
 def test_first_token_is_stamped_once_despite_preemption(tight_session):
@@ -158,8 +157,6 @@ def test_random_aborts_change_no_survivors_bit_and_leak_no_block(
 
 @pytest.fixture(scope="module")
 def smaller_bundle(tmp_path_factory):
-    from hloserve.models.resolve import resolve_bundle
-
     folder = tmp_path_factory.mktemp("draft")
     return resolve_bundle(str(write_checkpoint(folder, num_hidden_layers=1, intermediate_size=32)))
 
@@ -173,7 +170,13 @@ def test_draft_model_changes_no_bit(roomy_session, eager_drafts, smaller_bundle,
 
 @pytest.mark.slow
 def test_real_model_keeps_its_bits_under_every_pressure_at_once(smol_bundle, eager_drafts):
-    requests = [request(prompt(25, seed), 48, temperature=2) for seed in range(2)] + CROWD[3:6]
+    requests = [  # the first two outgrow the small pool together
+        request(prompt(62), 12, temperature=2),
+        request(prompt(30, 1), 12, temperature=2),
+        request(prompt(20, 2), 4, prompt_logprobs=1, frequency_penalty=0.5),
+        request(prompt(35, 3), 6, n=2, **NARROW),
+        request(prompt(4, 5) * 3, 12, temperature=0, logit_bias={3: 100}),
+    ]
     with (
         Session(smol_bundle) as session,
         Engine(session, EngineOptions(speculative="off")) as engine,

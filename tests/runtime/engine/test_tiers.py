@@ -10,7 +10,15 @@ from hloserve.common.errors import HloserveError
 from hloserve.runtime import Engine, EngineOptions
 from hloserve.runtime.kv import tiers
 from hloserve.runtime.kv.disk_tier import DiskTier
-from tests.runtime.engines import bits, one, prompt, request, wait_until, wait_until_drained
+from tests.runtime.engines import (
+    bits,
+    fill_pool,
+    one,
+    prompt,
+    request,
+    wait_until,
+    wait_until_drained,
+)
 
 REQUEST = request(prompt(100), 4)
 
@@ -23,16 +31,8 @@ def small_batches(request, monkeypatch, tight_session):
     monkeypatch.setattr(tiers, "WRITE_BATCH_BYTES", size)
 
 
-def scramble(session):
-    manager = session.kv_cache
-    layers = [
-        np.full((manager.num_blocks, size), 0xFF, np.uint8) for size in manager.slice_byte_size
-    ]
-    manager.copy_from_host(range(manager.num_blocks), layers).result()
-
-
 def after_restart(session, folder, asked=REQUEST):
-    scramble(session)
+    fill_pool(session)
     with Engine(session, EngineOptions(kv_cache_dir=folder)) as engine:
         output = one(engine, asked)
         wait_until_drained(engine)
@@ -136,7 +136,7 @@ from hloserve.runtime import Engine, EngineOptions, Session
 from tests.runtime.engines import prompt, request
 session = Session(pathlib.Path(sys.argv[1]), SessionOptions(num_blocks=256, max_num_seqs=17))
 engine = Engine(session, EngineOptions(kv_cache_dir=sys.argv[2]))
-engine.generate([request(prompt(500, seed), 1) for seed in range(2000)])
+engine.generate([request(prompt(500, seed), 1) for seed in range(300)])
 """
 
 

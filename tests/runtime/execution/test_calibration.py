@@ -27,6 +27,8 @@ from tests.families import FAMILIES, write_family
 from tests.models.greedy import OPTIONS, last_logits, relative_error
 from tests.plain_program import PlainModel
 
+pytestmark = pytest.mark.usefixtures("unoptimized_sessions")
+
 INT4 = replace(OPTIONS, quantization="int4", max_num_batched_tokens=32, threads=1)
 TEXT = "The tide comes in, and the tide goes out. " * 60
 

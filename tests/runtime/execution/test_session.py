@@ -70,6 +70,7 @@ def test_permuting_the_parameters_changes_the_indices_and_no_output(
         np.testing.assert_array_equal(greedy(shuffled, PROMPT, 4)[1], expected)
 
 
+@pytest.mark.usefixtures("unoptimized_sessions")
 def test_without_kernels_the_same_bundle_gives_the_same_answer(tiny_bundle, expected, caplog):
     with caplog.at_level(logging.WARNING):
         plain = logprobs(tiny_bundle, disable_passes=("lower_to_kernels",), role="prefill")
@@ -175,10 +176,10 @@ def test_an_unknown_pass_is_refused_with_the_known_ones(tiny_bundle):
 
 
 def test_int4_spares_routers_and_tables_and_keeps_same_bits(tmp_path, capsys):
-    bundle = resolve_bundle(str(write_checkpoint(tmp_path, "qwen3_moe")))
+    bundle = resolve_bundle(str(write_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=1)))
     inspect_command.run(bundle, replace(OPTIONS, quantization="int4"), as_json=True, dump=None)
     changes = json.loads(capsys.readouterr().out)["passes"][-3]["changes"]
-    assert changes == {"weights stored as int8": 2, "weights stored as int4": 2 * 3}
+    assert changes == {"weights stored as int8": 2, "weights stored as int4": 3}
     rounded = {"quantization": "int4", "calibration": "none"}
     whole = logprobs(bundle, **rounded)
     chunked = logprobs(bundle, **rounded, max_num_batched_tokens=3, threads=1)

@@ -1,19 +1,16 @@
-"""The number of host devices is fixed when JAX starts, so each case runs in its own process."""
+"""Models split over host devices. A function given to `on_devices` runs in another process."""
 
-import json
 import os
-import subprocess
-import sys
-from itertools import product
-from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from hloserve import LLM, SamplingParams
-from hloserve.hlo_tools import SessionOptions, load_program
+from hloserve.hlo_tools import SessionOptions, load_program, mlir
 from hloserve.hlo_tools.session_config import SessionConfig
 from hloserve.models.resolve import resolve_bundle
+from hloserve.runtime.execution import sizing
 from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.execution.compiler import Compiler
 from hloserve.runtime.execution.session import Session
@@ -34,17 +31,7 @@ HEADS = {
 }
 
 
-def on_devices(count, function, *arguments, module=__name__):
-    code = f"import json, {module} as t; print(json.dumps(t.{function}(*{arguments!r})))"
-    environment = os.environ | {
-        "JAX_NUM_CPU_DEVICES": str(count),
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    return json.loads(subprocess.check_output([sys.executable, "-c", code], env=environment))
-
-
 def report(bundle, count):
-    """Runs in the other process."""
     options = {"max_num_batched_tokens": 40, "num_blocks": 8, "role": "prefill"}
     with Session(bundle, SessionOptions(tensor_parallel_size=count, **options)) as session:
         tokens, logprobs = greedy(session, PROMPT, 6)
@@ -76,13 +63,13 @@ def report(bundle, count):
     ],
 )
 def test_sharded_output_matches_transformers_and_each_device_holds_its_share(
-    tmp_path, count, family, fields
+    on_devices, tmp_path, count, family, fields
 ):
     import torch
     from transformers import AutoModelForCausalLM
 
     checkpoint = write_checkpoint(tmp_path, family, **HEADS, **fields)
-    found = on_devices(count, "report", str(resolve_bundle(str(checkpoint))), count)
+    found = on_devices(report, resolve_bundle(str(checkpoint)), count)
 
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     logits = model(torch.tensor([PROMPT + found["tokens"][:-1]])).logits[0, -6:].detach()
@@ -93,100 +80,92 @@ def test_sharded_output_matches_transformers_and_each_device_holds_its_share(
     assert found["blocks_move"]
 
 
-def compare(folder, family):
-    """Runs in the other process."""
-    bundle = write_family(Path(folder) / family, family)
+def largest_difference(bundle):
     options, logprobs = {"max_num_batched_tokens": 40, "num_blocks": 8, "role": "prefill"}, []
     for count in (1, 2):
         with Session(bundle, SessionOptions(tensor_parallel_size=count, **options)) as session:
             logprobs.append(greedy(session, PROMPT, 3)[1])
-    rewrite(bundle, 2, bundle / "dump")
-    gathers = (bundle / "dump/03-shard.mlir").read_text().count("stablehlo.all_gather")
-    return float(np.abs(logprobs[0] - logprobs[1]).max()), gathers
+    return np.abs(logprobs[0] - logprobs[1]).max()
 
 
-def compare_all(folder, families):
-    return {family: compare(folder, family) for family in families}
-
-
-@pytest.mark.slow
-def test_each_kind_of_layer_splits_and_gathers_little(tmp_path):
-    """ALL_CASES=1 tries every family."""
-    # The logits are one. The others are the inputs of convolutions, and Gemma's for each layer.
-    gathers = {"gemma4": 2, "gpt_oss": 1, "deepseek_v3": 1, "qwen3_next": 2}
-    families = list(FAMILIES if os.environ.get("ALL_CASES") else gathers)
-    found = on_devices(2, "compare_all", str(tmp_path), families)
-    assert {family: error for family, (error, _) in found.items() if not error < 2e-3} == {}
-    assert {family: found[family][1] for family in gathers} == gathers
-
-
-def encode(folders):
-    """Runs in the other process. Each model's outputs, on one device and then on two."""
-    found = []
-    for folder, count in product(folders, (1, 2)):
-        with LLM(folder, tensor_parallel_size=count, max_num_batched_tokens=200) as llm:
-            if folder.endswith("Model"):
-                outputs = [list(map(float, each.embedding)) for each in llm.embed(TEXTS)]
-            else:
-                outputs = [each.score for each in llm.score("why", TEXTS)]
-            found.append(outputs)
-    return found
+# The logits are one. The others are the inputs of convolutions, and Gemma's for each layer.
+GATHERS = {"gemma4": 2, "gpt_oss": 1, "deepseek_v3": 1, "qwen3_next": 2}
 
 
 @pytest.mark.slow
-def test_embedders_and_rerankers_split(tmp_path):
-    models = {
-        "BertModel": {},
-        "Qwen3Model": DECODER,
-        "ModernBertForSequenceClassification": MODERN | {"num_labels": 1},
-    }
-    for name, settings in models.items():
-        saved(tmp_path / name, name, **settings)
-        if name.endswith("Model"):
-            write_modules(tmp_path / name, MEAN)
-    found = on_devices(2, "encode", [str(tmp_path / name) for name in models])
-    for name, whole, split in zip(models, found[::2], found[1::2], strict=True):
-        np.testing.assert_allclose(split, whole, atol=1e-5)
-        rewrite(resolve_bundle(str(tmp_path / name)), 2, tmp_path / "dump")
-        text = (tmp_path / "dump/03-shard.mlir").read_text()
-        assert "all_gather" not in text and text.count("all_reduce") == 1 + 2 * 2
+@pytest.mark.parametrize("family", FAMILIES if os.environ.get("ALL_CASES") else GATHERS)
+def test_each_kind_of_layer_splits_and_gathers_little(on_devices, tmp_path, family):
+    bundle = write_family(tmp_path, family)
+    assert on_devices(largest_difference, bundle) < 2e-3
+    if family in GATHERS:
+        assert sharded_text(bundle).count("stablehlo.all_gather") == GATHERS[family]
 
 
-def score_with_adapter(models, adapter):
-    """Runs in the other process."""
+@mock.patch.object(sizing, "smaller_steps", lambda *_: [])
+def encode(folder, count):
+    with LLM(folder, tensor_parallel_size=count, max_num_batched_tokens=200) as llm:
+        if folder.name.endswith("Model"):
+            return [each.embedding for each in llm.embed(TEXTS)]
+        return [each.score for each in llm.score("why", TEXTS)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("BertModel", {}),
+        ("Qwen3Model", DECODER),
+        ("ModernBertForSequenceClassification", MODERN | {"num_labels": 1}),
+    ],
+)
+def test_embedders_and_rerankers_split(on_devices, tmp_path, name, settings):
+    saved(folder := tmp_path / name, name, **settings)
+    if name.endswith("Model"):
+        write_modules(folder, MEAN)
+    whole, split = (on_devices(encode, folder, count) for count in (1, 2))
+    np.testing.assert_allclose(split, whole, atol=1e-5)
+    text = sharded_text(resolve_bundle(str(folder)))
+    assert "all_gather" not in text and text.count("all_reduce") == 1 + 2 * 2
+
+
+def score_with_adapter(model, adapter, count):
+    """Split, it compiles two shapes. One of its steps holds both requests."""
     options = {"lora_modules": {"a": adapter}, "speculative": "off", "num_blocks": 8}
-    params, found = SamplingParams(max_tokens=1, prompt_logprobs=0), []
-    for model, count in product(models, (1, 2)):
-        with LLM(model, tensor_parallel_size=count, max_num_batched_tokens=24, **options) as llm:
-            results = llm.generate([list(range(10))] * 2, params, lora=[None, "a"])
-        found.append([[p.logprob for p in each.prompt_logprobs[1:]] for each in results])
-    return found
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    with LLM(model, tensor_parallel_size=count, max_num_batched_tokens=4, **options) as llm:
+        results = llm.generate([list(range(11))] * 2, params, lora=[None, "a"])
+    return np.array([[p.logprob for p in each.prompt_logprobs[1:]] for each in results])
 
 
 @pytest.mark.slow
-def test_adapters_split_with_their_linears_be_those_plain_or_quantised(tmp_path):
+def test_adapters_split_with_their_linears_be_those_plain_or_quantised(on_devices, tmp_path):
     file, checkpoint = write_pair(tmp_path, "qwen3", {}, usual="Q8_0")
-    write_adapter(tmp_path / "adapter", checkpoint, FIRST, FIRST_TERMS)
-    models = [str(checkpoint), str(file)]
-    found = np.array(on_devices(2, "score_with_adapter", models, str(tmp_path / "adapter")))
-    for whole, split, tolerance in zip(found[::2], found[1::2], (5e-3, 0.1), strict=True):
+    write_adapter(adapter := tmp_path / "adapter", checkpoint, FIRST, FIRST_TERMS)
+    for model, tolerance in ((checkpoint, 5e-3), (file, 0.1)):
+        whole, split = (on_devices(score_with_adapter, model, adapter, count) for count in (1, 2))
         base, adapted = whole
         assert np.abs(split - whole).mean() < tolerance < np.abs(base - adapted).mean() / 3
 
 
-def rewrite(bundle, count, dump=None):
-    program, options = (
-        load_program(bundle),
-        SessionOptions(platform="cpu", threads=1, tensor_parallel_size=count),
+def shard(bundle, count):
+    """Runs the passes as far as `shard`."""
+    program = load_program(bundle)
+    options = SessionOptions(
+        platform="cpu",
+        threads=1,
+        tensor_parallel_size=count,
+        disable_passes=("store_kv_as_bits", "lower_to_kernels"),
     )
-    return Compiler(program, options, SessionConfig.from_program(program, options)).rewrite(
-        dump=dump
-    )
+    return Compiler(program, options, SessionConfig.from_program(program, options)).rewrite()
 
 
-def test_only_the_logits_are_gathered(tiny_bundle, tmp_path):
-    rewrite(tiny_bundle, 2, tmp_path)
-    text = (tmp_path / "03-shard.mlir").read_text()
+def sharded_text(bundle):
+    with mlir.context():
+        return mlir.to_text(mlir.parse(shard(bundle, 2).bytecode))
+
+
+def test_only_the_logits_are_gathered(tiny_bundle):
+    text = sharded_text(tiny_bundle)
     (gather,) = (line for line in text.splitlines() if "all_gather" in line)
     assert gather.endswith("x272xf32>")
     assert text.count("all_reduce") == 1 + 2 * 2  # the embedding, then two a layer
@@ -196,7 +175,7 @@ def test_a_size_that_does_not_divide_the_heads_is_refused(tiny_bundle):
     with pytest.raises(
         ValueError, match="does not divide the model's 2 KV heads; choose one of 1, 2"
     ):
-        rewrite(tiny_bundle, 3)
+        shard(tiny_bundle, 3)
 
 
 def test_more_devices_than_there_are_is_refused(tiny_bundle):
@@ -206,9 +185,6 @@ def test_more_devices_than_there_are_is_refused(tiny_bundle):
 
 def test_a_quantised_weight_is_cut_only_between_its_blocks(tmp_path):
     file, _ = write_pair(tmp_path, "qwen3", {"attn_output.weight": "Q4_0"}, num_hidden_layers=1)
-    program = load_program(resolve_bundle(str(file)))
-    options = SessionOptions(platform="cpu", threads=1, tensor_parallel_size=2, num_blocks=8)
-    compiler = Compiler(program, options, SessionConfig.from_program(program, options))
-    cut = compiler.rewrite().outcomes["shard"].weights
+    cut = shard(resolve_bundle(str(file)), 2).outcomes["shard"].weights
     assert {"layers.0.self_attn.o_proj.weight", "layers.0.mlp.up_proj.weight"} <= cut.keys()
     assert "layers.0.mlp.down_proj.weight" not in cut  # each of its rows is one block

@@ -1,6 +1,4 @@
 import gc
-import subprocess
-import sys
 import threading
 
 import jax
@@ -146,24 +144,23 @@ def test_copy_outlives_its_manager_and_every_reference(close):
     np.testing.assert_array_equal(copy.result(30)[0], expected[[3, 1]] + 1)
 
 
-SHARDED = """
-import jax, numpy as np
-jax.config.update("jax_num_cpu_devices", 2)
-from hloserve.runtime import DeviceBufferRef, KVCacheManager
-mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ["heads"])
-sharding = jax.NamedSharding(mesh, jax.P(None, None, "heads"))
-pool = np.arange(8 * 4 * 6, dtype=np.float16).reshape(8, 4, 6)
-refs = [DeviceBufferRef(jax.device_put(array, sharding)) for array in (pool, pool * 0)]
-with KVCacheManager(refs[:1], address="127.0.0.1:0", secret="s") as producer:
-    with KVCacheManager(refs[1:], secret="s") as consumer:
+def pull_between_sharded_pools():
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ["heads"])
+    sharding = jax.NamedSharding(mesh, jax.P(None, None, "heads"))
+    pool = np.arange(8 * 4 * 6, dtype=np.float16).reshape(8, 4, 6)
+    full, empty = (DeviceBufferRef(jax.device_put(array, sharding)) for array in (pool, pool * 0))
+    with (
+        KVCacheManager([full], address="127.0.0.1:0", secret="s") as producer,
+        KVCacheManager([empty], secret="s") as consumer,
+    ):
         consumer.start_read(producer.register_read([4, 0, 5]), [1, 3, 2]).result()
-expected = pool * 0
-expected[[1, 3, 2]] = pool[[4, 0, 5]]
-assert (np.asarray(refs[1].array) == expected).all() and refs[1].array.sharding == sharding
-"""
+    return pool, np.asarray(empty.array), empty.array.sharding == sharding
 
 
 @pytest.mark.slow
-def test_blocks_move_between_sharded_pools():
-    result = subprocess.run([sys.executable, "-c", SHARDED], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+def test_blocks_move_between_sharded_pools(on_devices):
+    source, target, is_still_sharded = on_devices(pull_between_sharded_pools)
+    expected = source * 0
+    expected[[1, 3, 2]] = source[[4, 0, 5]]
+    np.testing.assert_array_equal(target, expected)
+    assert is_still_sharded

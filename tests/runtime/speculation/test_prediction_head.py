@@ -1,6 +1,7 @@
 """Multi-token prediction heads, on checkpoints as their publishers save them."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -51,6 +52,7 @@ def add_head(checkpoint, family, edit=lambda weights: None):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", NAMES)
+@pytest.mark.usefixtures("unoptimized_sessions")
 def test_the_heads_logits_match_transformers_layers(tmp_path, family):
     import torch
 
@@ -75,7 +77,8 @@ def test_the_heads_logits_match_transformers_layers(tmp_path, family):
         expected = model.lm_head(decoder(inputs_embeds=x, use_cache=False).last_hidden_state)[0]
 
     bundle = resolve_bundle(str(checkpoint))
-    with Session(bundle, OPTIONS) as session, Session(bundle, OPTIONS, draft=True) as head:
+    options = replace(OPTIONS, role="prefill")  # which compiles one shape
+    with Session(bundle, options) as session, Session(bundle, options, draft=True) as head:
         session.run([BatchRow(tokens[:-1], 0, [0, 1], 0)])
         row = BatchRow(tokens[1:], 0, [0, 1], 60, input_embeds=np.array(session.hidden[:60]))
         actual = np.array(head.run([row])[:60])

@@ -42,7 +42,7 @@ def test_an_idle_engine_makes_the_copy(session, monkeypatch):
     assert 0 < session.loaded_copy_bytes < session.weight_bytes
 
 
-def test_a_copy_that_the_cache_has_is_loaded_without_a_wait(session, tmp_path, monkeypatch):
+def test_only_a_copy_that_the_cache_lacks_is_a_miss(session, tmp_path, monkeypatch):
     monkeypatch.setenv("HLOSERVE_CACHE_DIR", str(tmp_path))
     misses = []
     session.load_copy(on_miss=lambda: misses.append("first"))
