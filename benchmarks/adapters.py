@@ -1,15 +1,15 @@
 """Random rank-16 adapters on every linear: the error against peft, and what eight of them cost."""
 
 import argparse
-import os
-import sys
 import tempfile
 import time
 import uuid
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from benchmarks import SMOL
 from hloserve import LLM, SamplingParams
 
 PROMPT = list(range(100, 164))
@@ -17,8 +17,6 @@ PROMPT = list(range(100, 164))
 
 def save_adapters(model: str, folders: list[Path]) -> dict[str | None, np.ndarray]:
     """Returns peft's log-probabilities of the prompt's tokens with the last, and with none."""
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # ours is not transformers' plug-in
-    os.environ["USE_HUB_KERNELS"] = "0"
     import peft
     import torch
     import transformers
@@ -56,11 +54,11 @@ def rate(llm: LLM, names: list[str | None], max_tokens: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--max_tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    options = {"speculative": "off", "num_blocks": 128}
+    options: dict[str, Any] = {"speculative": "off", "num_blocks": 128}
     with tempfile.TemporaryDirectory() as root:
         folders = {f"a{index}": Path(root, str(index)) for index in range(8)}
         expected = save_adapters(args.model, list(folders.values()))
@@ -72,10 +70,11 @@ def main() -> None:
                 (result,) = llm.generate(
                     PROMPT, SamplingParams(max_tokens=1, prompt_logprobs=0), lora=name
                 )
-                ours = np.array([entry.logprob for entry in result.choices[0].prompt_logprobs[1:]])
+                scored = result.choices[0].prompt_logprobs or ()
+                ours = np.array([entry.logprob for entry in scored if entry])
                 error = abs(ours - expected[name])
                 print(f"{name or 'base'}: error {error.max():.4f}, on average {error.mean():.4f}")
-            ways = {
+            ways: dict[str, tuple[LLM, list[str | None]]] = {
                 "no adapters loaded": (base, [None] * 8),
                 "eight loaded, none used": (llm, [None] * 8),
                 "eight in one batch": (llm, list(folders)),

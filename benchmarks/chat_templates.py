@@ -11,6 +11,7 @@ import json
 import re
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from hloserve import Chat, HloserveError
 from hloserve.serving.dialects.forms import Dialect
@@ -19,7 +20,7 @@ from hloserve.serving.dialects.table import CALL_FORMS, THOUGHT_FORMS
 from hloserve.serving.prompt.chat_template import ChatTemplate
 from hloserve.serving.text.tokenizer import Tokenizer
 
-CALLS = [
+CALLS: list[tuple[str, dict[str, Any]]] = [
     ("write_file", {"lines": 3, "text": 'if a < b:\n    print("é {x}")', "zip": "01234"}),
     ("web-search", {"exact": True, "filter": {"max": 2.5, "sites": ["a.org"]}, "query": "42"}),
 ]
@@ -42,7 +43,7 @@ TOOLS = [
     for name, arguments in CALLS
 ]
 USER = {"role": "user", "content": "Please do both."}
-HISTORY = [
+HISTORY: list[dict[str, Any]] = [
     {
         "role": "assistant",
         "content": "On it.",
@@ -73,9 +74,9 @@ def check_calls(template: ChatTemplate) -> str:
         text = template.render(Chat([USER, turn], tools=TOOLS, add_generation_prompt=False)).text
         text = text.partition(USER["content"])[2]
         # Some forms count only at the start of a reply, so each place is tried as that start.
-        starts = (
-            range(len(text)) if any(f.is_anchored for f in first.dialect.calls.spellings) else [0]
-        )
+        assert first.dialect.calls
+        is_anchored = any(form.is_anchored for form in first.dialect.calls.spellings)
+        starts = range(len(text) if is_anchored else 1)
         parses = (
             parse_reply([text[i:]], Dialect(None, first.dialect.calls), first.tools) for i in starts
         )

@@ -24,7 +24,8 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--chat_template", type=Path)
     args, rng = parser.parse_args(), random.Random(0)
-    messages, last, new = [{"role": "system", "content": text(rng, 1880)}], [], 0
+    messages, new = [{"role": "system", "content": text(rng, 1880)}], 0
+    last: list[int] = []
     with LLM(args.model, chat_template=args.chat_template, speculative="off") as llm:
         for turn in range(10):
             messages.append({"role": "user", "content": text(rng, 30)})

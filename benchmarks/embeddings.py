@@ -5,10 +5,8 @@ most padding. All take turns, and each figure is the best round's, or the median
 """
 
 import argparse
-import os
 import random
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -36,8 +34,6 @@ def mixed_texts(count: int) -> list[str]:
 
 
 def sentence_transformers(batch_size: int) -> Embed:
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # ours is not transformers' plug-in
-    os.environ["USE_HUB_KERNELS"] = "0"
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer(MODEL, device="cpu")

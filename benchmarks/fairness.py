@@ -5,15 +5,17 @@ import statistics
 import time
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from benchmarks import SMOL
 from hloserve import LLM, SamplingParams, StructuredOutputs
 from hloserve.runtime import Output
 from hloserve.runtime.execution.batch import BatchRow
 
 LONG_TOKENS, SHORT_TOKENS, BYSTANDER_TOKENS = 6000, 16, 128
-ENDLESS = {"max_tokens": 2000, "ignore_eos": True, "seed": 0}
+ENDLESS: dict[str, Any] = {"max_tokens": 2000, "ignore_eos": True, "seed": 0}
 RANDOM = np.random.default_rng(0)
 
 
@@ -82,7 +84,7 @@ def hooks(llm: LLM) -> dict[str, float]:
     (word,) = llm.tokenizer.encode(" a", add_special_tokens=False)
     repeats = {"logit_bias": {word: 100}}
     ambiguous = StructuredOutputs(grammar="start: s\ns: s s | s s s | /[a-z ]/")
-    cases = {
+    cases: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         "an ambiguous grammar": ({"min_tokens": 2000}, {"structured_outputs": ambiguous}),
         "1,024 bad words, n=64": (
             repeats | {"n": 64},
@@ -107,7 +109,7 @@ def main() -> None:
     kinds: dict[str, Callable[[LLM], dict[str, float]]] = {"prompt": long_prompt, "hooks": hooks}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     with LLM(args.model, enable_prefix_caching=False) as llm:

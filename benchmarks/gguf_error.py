@@ -6,8 +6,6 @@ since llama-perplexity saves only the likely ones exactly.
 """
 
 import argparse
-import os
-import sys
 import tempfile
 from pathlib import Path
 
@@ -53,8 +51,6 @@ def hloserve(file: Path, chunks: np.ndarray) -> np.ndarray:
 
 
 def reference(file: Path, checkpoint: Path, chunks: np.ndarray) -> np.ndarray:
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # transformers would take ours
-    os.environ["USE_HUB_KERNELS"] = "0"
     import torch
     import transformers
 
@@ -63,7 +59,7 @@ def reference(file: Path, checkpoint: Path, chunks: np.ndarray) -> np.ndarray:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            tensor = tensors[names.get_name(name, [".weight"])]
+            tensor = tensors[names.get_name(name, [".weight"]) or name]
             values = gguf.dequantize(tensor.data, tensor.tensor_type)
             if "q_proj" in name or "k_proj" in name:
                 values = values.reshape(

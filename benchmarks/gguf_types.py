@@ -8,6 +8,7 @@ import argparse
 import json
 import time
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -23,7 +24,11 @@ from tests.gguf_files import finish, metadata
 from tests.quantized import GGUF_TYPES, random_rows
 
 LAYERS, WIDTH, INNER, PROMPT, NEW = 5, 2048, 8192, 256, 48
-CONFIG = {"num_hidden_layers": LAYERS, "hidden_size": WIDTH, "intermediate_size": INNER}
+CONFIG: dict[str, Any] = {
+    "num_hidden_layers": LAYERS,
+    "hidden_size": WIDTH,
+    "intermediate_size": INNER,
+}
 CONFIG |= {"num_attention_heads": 32, "max_position_embeddings": 1024, "rms_norm_eps": 1e-5}
 SHAPES = {f"attn_{name}": (WIDTH, WIDTH) for name in ("q", "k", "v", "output")}
 SHAPES |= {"ffn_gate": (INNER, WIDTH), "ffn_up": (INNER, WIDTH), "ffn_down": (WIDTH, INNER)}

@@ -8,7 +8,6 @@ import argparse
 import multiprocessing
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -109,6 +108,7 @@ def run_hloserve(checkpoint: Path, load: Load) -> Served:
             asked = Request(prompt(load.prompt_tokens), params)
             others = [Request(prompt(7 * seed, seed), params) for seed in range(1, CROWD)]
             reply = answer(engine, [asked]).logprobs
+            assert reply
             again = {"alone": answer(engine, [asked]), "batched": answer(engine, [*others, asked])}
         with Engine(session) as engine:
             answer(engine, [asked])
@@ -138,13 +138,11 @@ def run_reference(checkpoint: Path, text: list[int]) -> list[tuple[float, int]]:
     request = Request(text, SamplingParams(max_tokens=0, prompt_logprobs=1))
     with Session(resolve_bundle(str(checkpoint)), options) as session, Engine(session) as engine:
         scored = answer(engine, [request]).prompt_logprobs
-    return [(each.logprob, each.top[0][0]) for each in scored]
+    return [(each.logprob, each.top[0][0]) for each in scored or ()]
 
 
 def run_transformers(checkpoint: Path, load: Load, text: list[int]) -> tuple[str, Speed, list]:
     """Its device, its speed, and the same scores as `run_reference`."""
-    sys.modules["kernels"] = None  # it would take this repository's kernels/ for its own plug-in
-    os.environ["USE_HUB_KERNELS"] = "0"
     import torch
     from transformers import AutoModelForCausalLM
 

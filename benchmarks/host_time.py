@@ -7,6 +7,7 @@ import time
 from typing import Any
 from unittest import mock
 
+from benchmarks import SMOL
 from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime import Engine, EngineOptions, Request, SamplingParams, Session
 from hloserve.runtime.execution import pjrt
@@ -38,7 +39,7 @@ def measure(session: Session, streams: int, temperature: float) -> tuple[float, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     with Session(resolve_bundle(parser.parse_args().model)) as session:
         for streams in (1, 16):
             for name, temperature in (("greedy", 0), ("peaked", 0.02), ("flat", 5)):

@@ -2,14 +2,14 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
 from tests.serving.processes import KEY
 
 
-async def post(port: int, path: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+async def post(port: int, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
     """Yields a reply's JSON, or each of its events. Closing it disconnects."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=2**24)
     try:

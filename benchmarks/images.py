@@ -5,11 +5,8 @@ the longer of its log's times for the tower and for the prompt, so it took at le
 """
 
 import argparse
-import os
 import re
 import statistics
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -20,6 +17,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from benchmarks.llama_cpp import run
 from hloserve import LLM, SamplingParams
 from hloserve.common.machine import usable_cores
 
@@ -41,18 +39,16 @@ def asking(path: Path, question: str = QUESTION) -> list[dict]:
     return [{"role": "user", "content": parts}]
 
 
-def timed(run: Callable[[Path], object]) -> Callable[[Path], float]:
+def timed(answer: Callable[[Path], object]) -> Callable[[Path], float]:
     def seconds(path: Path) -> float:
         start = time.perf_counter()
-        run(path)
+        answer(path)
         return time.perf_counter() - start
 
     return seconds
 
 
 def transformers(model_name: str) -> Callable[..., object]:
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # ours is not transformers' plug-in
-    os.environ["USE_HUB_KERNELS"] = "0"
     import torch
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -60,20 +56,20 @@ def transformers(model_name: str) -> Callable[..., object]:
     processor = AutoProcessor.from_pretrained(model_name)
     model = AutoModelForImageTextToText.from_pretrained(model_name, dtype=torch.float32)
 
-    def run(path: Path, **settings: object) -> object:
+    def answer(path: Path, **settings: object) -> object:
         text = processor.apply_chat_template(asking(path), add_generation_prompt=True)
         inputs = processor(images=[Image.open(path)], text=text, return_tensors="pt", **settings)
         with torch.inference_mode():
             return model(**inputs, logits_to_keep=1).logits.argmax()
 
-    return run
+    return answer
 
 
 def llama_cpp(program: Path, model: Path, projector: Path) -> Callable[[Path], float]:
     def seconds(path: Path) -> float:
         command = [program, "-m", model, "--mmproj", projector, "--image", path, "-p", QUESTION]
-        command += ["-n", "1", "-t", str(usable_cores()), "-c", "4096", "--no-warmup", "-lv", "4"]
-        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        command += ["-n", 1, "-t", usable_cores(), "-c", 4096, "--no-warmup", "-lv", 4]
+        log = run(*command).stderr
         encoding = re.findall(r"batch encoding done in (\d+) ms", log)
         (reading,) = re.findall(r"prompt eval time =\s*([\d.]+) ms", log)
         print(f"llama.cpp encodes for {sum(map(int, encoding))} ms, and reads for {reading} ms")

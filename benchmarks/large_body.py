@@ -6,13 +6,15 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from typing import Any
 
+from benchmarks import SMOL
 from hloserve.serving.limits import MAX_BODY_BYTES, MAX_BODY_STRUCTURES, MAX_BODY_VALUES
 from tests.serving.processes import Server
 
 _BYTES = MAX_BODY_BYTES - 200
 _VALUES, _FIELDS = MAX_BODY_VALUES - 20, MAX_BODY_STRUCTURES - 20  # just within the limits
-_BODIES = {
+_BODIES: dict[str, dict[str, Any]] = {
     "no large body": {},
     "text": {"messages": [{"role": "user", "content": "ab " * (_BYTES // 3)}]},
     "escaped text": {"messages": [{"role": "user", "content": '"\\' * (_BYTES // 4)}]},
@@ -42,7 +44,7 @@ def longest_pause_s(server: Server, path: str, data: bytes) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     with Server(args.model, "--speculative=off", "--num_blocks=512") as server:

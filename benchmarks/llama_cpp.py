@@ -11,6 +11,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from hloserve.common.machine import usable_cores
 
@@ -44,9 +45,10 @@ class Work:
         return peers / f"{self.model}-{self.types[1]}.gguf"
 
 
-PREFILL = {"phase": "prefill", "prompt_tokens": 512}
-STREAMS, DEEP = {"prompt_tokens": 128, "streams": 16}, {"prompt_tokens": 2048}
-CHAT = {"prompt_tokens": 64, "chat_temperature": 0}
+PREFILL: dict[str, Any] = {"phase": "prefill", "prompt_tokens": 512}
+STREAMS: dict[str, Any] = {"prompt_tokens": 128, "streams": 16}
+DEEP: dict[str, Any] = {"prompt_tokens": 2048}
+CHAT: dict[str, Any] = {"prompt_tokens": 64, "chat_temperature": 0}
 WORKS = {
     "chat": Work("Chat, greedy", "smol-1.7b", **CHAT),
     "chat_sampled": Work("Chat at 0.7", "smol-1.7b", prompt_tokens=64, chat_temperature=0.7),
@@ -111,9 +113,8 @@ def llama_cpp(work: Work, peers: Path, threads: int, flash_attention: str) -> fl
         lines = output_of(
             peers / "bin/llama-batched-bench", *common, *load, "--output-format", "jsonl"
         )
-        return json.loads(next(line for line in lines.splitlines() if "speed_tg" in line))[
-            "speed_tg"
-        ]
+        report = next(line for line in lines.splitlines() if "speed_tg" in line)
+        return json.loads(report)["speed_tg"]
     load = ["-p", 0, "-n", NEW_TOKENS, "-d", work.prompt_tokens]
     if work.phase == "prefill":
         load = ["-p", work.prompt_tokens, "-n", 0]
@@ -152,17 +153,17 @@ def compare(work: Work, args: argparse.Namespace) -> str:
         if args.openvino_python and work.streams == 1:
             rates.append(openvino(work, args.peers, args.threads, args.openvino_python))
         rounds.append(rates)
-    ours, *peers = zip(*rounds, strict=True)
+    our_rates, *peers = zip(*rounds, strict=True)
     cells = [
         work.model,
         "the same file" if work.same_file else work.types[0] or "exact",
         work.title,
         work.types[1].upper(),
-        f"{statistics.median(ours):.1f}",
+        f"{statistics.median(our_rates):.1f}",
     ]
-    for theirs in peers:
-        ratios = sorted(a / b for a, b in zip(ours, theirs, strict=True))
-        cells.append(f"{statistics.median(theirs):.1f}")
+    for peer_rates in peers:
+        ratios = sorted(a / b for a, b in zip(our_rates, peer_rates, strict=True))
+        cells.append(f"{statistics.median(peer_rates):.1f}")
         cells.append(f"{statistics.median(ratios):.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f})")
     return "| " + " | ".join(cells) + " |"
 

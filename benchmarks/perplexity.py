@@ -5,46 +5,34 @@ Both score the second half of each 512-token chunk, which is llama-perplexity's 
 
 import argparse
 import re
-import subprocess
 from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
 
+from benchmarks.gguf_error import CHUNK, logits
+from benchmarks.llama_cpp import run
 from hloserve.hlo_tools import SessionOptions
 from hloserve.models.resolve import resolve_bundle
-from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.execution.session import Session
+from tests.models.greedy import log_softmax
 
-CHUNK, SCORED = 512, 64
 FORMS = {None: "f16", "int8": "q8_0", "int4": "q4_0"}
 
 
 def hloserve(bundle: Path, chunks: np.ndarray, quantization: str | None) -> float:
     losses = []
     with Session(bundle, SessionOptions(quantization=quantization, calibration="none")) as session:
-        blocks = range(CHUNK // session.config.block_size)
-        for ids in chunks.tolist():
-            session.run([BatchRow(ids[: CHUNK // 2], 0, blocks, 0)])
-            for start in range(CHUNK // 2, CHUNK, SCORED):
-                logits = np.asarray(
-                    session.run([BatchRow(ids[start : start + SCORED], start, blocks, SCORED)])
-                )
-                targets = ids[start + 1 : start + SCORED + 1]
-                shifted = logits[: len(targets)] - logits[: len(targets)].max(axis=1, keepdims=True)
-                losses += list(
-                    np.log(np.exp(shifted).sum(axis=1)) - shifted[range(len(targets)), targets]
-                )
+        for ids in chunks:
+            logprobs, targets = log_softmax(logits(session, ids[None])), ids[CHUNK // 2 + 1 :]
+            losses += list(-logprobs[range(len(targets)), targets])
     return float(np.exp(np.mean(losses, dtype=float)))
 
 
 def llama_cpp(peers: Path, text: Path, count: int, gguf_type: str) -> float:
-    command = [peers / "bin/llama-perplexity", "-m", peers / f"smol-{gguf_type}.gguf", "-f", text]
-    command += ["-c", str(CHUNK), "--chunks", str(count), "--no-escape"]
-    log = subprocess.run(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True
-    )
-    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", log.stdout)[0])
+    flags = ["-m", peers / f"smol-{gguf_type}.gguf", "-f", text, "-c", CHUNK, "--chunks", count]
+    log = run(peers / "bin/llama-perplexity", *flags, "--no-escape")
+    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", log.stdout + log.stderr)[0])
 
 
 def main() -> None:

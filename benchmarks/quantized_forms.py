@@ -23,7 +23,7 @@ from hloserve.runtime.execution.session import Session
 from tests.models.greedy import log_softmax
 
 CHUNK = gguf_error.CHUNK
-OURS = {
+OURS: dict[str, dict[str, Any]] = {
     "exact": {},
     "int8": {"quantization": "int8"},
     "int4": {"quantization": "int4", "calibration": "self"},

@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 
+from benchmarks import SMOL
 from hloserve.hlo_tools.options import SessionOptions
 from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime import Engine, EngineOptions, Request, SamplingParams, Session
@@ -25,7 +26,7 @@ def tokens_per_s(session: Session) -> tuple[float, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     bundle = resolve_bundle(arguments.model)

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks import SMOL
 from benchmarks.http_client import last_event
 from tests.serving.processes import Server
 
@@ -77,7 +78,7 @@ async def soak(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--num_blocks", type=int, default=128)

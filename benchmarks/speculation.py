@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from benchmarks import SMOL
 from hloserve.hlo_tools import SessionOptions
 from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime import Engine, EngineOptions, Request, SamplingParams, Session
@@ -81,7 +82,7 @@ def compare(name: str, engines: list[Engine], requests: list[Request], rounds: i
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--speculative", default="auto")
     parser.add_argument("--draft_model")
     parser.add_argument("--rounds", type=int, default=5)

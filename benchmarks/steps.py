@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks import SMOL
 from benchmarks.plain_model import export_plainly
 from benchmarks.random_checkpoint import write_random_checkpoint
 from hloserve.hlo_tools import SessionOptions
@@ -26,7 +27,8 @@ def compare(variants: Variants, tokens: int, seconds: float) -> None:
     with ExitStack() as stack:
         sessions = [stack.enter_context(Session(*variant)) for variant in variants.values()]
         row = BatchRow([n % 256 for n in range(tokens)], 0, range(-(-tokens // 16)), 1)
-        rounds, end_s = [], time.perf_counter() + seconds
+        rounds: list[list[float]] = []
+        end_s = time.perf_counter() + seconds
         while len(rounds) < 4 or time.perf_counter() < end_s:
             rounds.append([step_s(session, row) for session in sessions])
     for index, name in enumerate(variants):
@@ -82,7 +84,7 @@ def main() -> None:
     kinds = {kind.__name__: kind for kind in (passes, pool, foreign, plain, experts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1])
     parser.add_argument("--seconds", type=float, default=8)
     args = parser.parse_args()

@@ -8,6 +8,7 @@ import argparse
 import math
 import time
 
+from benchmarks import SMOL
 from benchmarks.features.rig import WAYS, Rig
 from benchmarks.features.table import FEATURES, Feature
 
@@ -32,7 +33,7 @@ def best_seconds(rig: Rig, feature: Feature, size: int, rounds: int) -> dict[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=FEATURES, default=list(FEATURES))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--vision", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--gguf", help="a file, for the rows that load one")

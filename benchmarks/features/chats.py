@@ -5,6 +5,7 @@ import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 
 from benchmarks.features.rig import Body, Rig, Run, Served
 from hloserve import Chat, SamplingParams
@@ -45,10 +46,10 @@ class Chats:
     def prepare(self, rig: Rig, way: str) -> Run:
         served = rig.served("vision" if self.jpeg else "model", bool(self.adapters))
         tools = [{"type": "function", "function": function} for function in self.functions]
-        options = {"tools": tools, "tool_choice": "required"} if tools else {}
+        options: Body = {"tools": tools, "tool_choice": "required"} if tools else {}
         chats = [Chat(self._with_image(way, each), **options) for each in self.conversations]
-        loras = [*self.adapters] * len(chats) or [None] * len(chats)
-        plain = {"max_tokens": self.max_tokens, "temperature": 0, "ignore_eos": True}
+        loras = list(islice(cycle(self.adapters or [None]), len(chats)))
+        plain: Body = {"max_tokens": self.max_tokens, "temperature": 0, "ignore_eos": True}
         llm, salt = served.llm, self.cache_salt
         if way == "Engine":
             params = SamplingParams(**plain)
@@ -56,7 +57,7 @@ class Chats:
             requests = [Request(r.prompt_token_ids, params, (), salt, tiles=r.tiles) for r in built]
             return lambda: sum(len(output.token_ids) for (output,) in llm.engine.generate(requests))
         if way == "Python":
-            more = {"cache_salt": salt, "lora": loras[: len(chats)]}
+            more: Body = {"cache_salt": salt, "lora": loras}
             return lambda: sum(
                 len(piece.token_ids)
                 for piece in llm.stream(chats, SamplingParams(**plain | self.fields), **more)
@@ -64,7 +65,7 @@ class Chats:
         shared = plain | self.fields | {"cache_salt": salt}
         bodies = [
             shared | {"model": lora} | self._own_fields(served, way, chat)
-            for chat, lora in zip(chats, loras, strict=False)
+            for chat, lora in zip(chats, loras, strict=True)
         ]
         if way == "Command":
             return lambda: sum(len(json.loads(line)["token_ids"]) for line in served.batch(bodies))

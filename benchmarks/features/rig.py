@@ -1,13 +1,13 @@
 """One model behind every interface: in this process, in a server, and in a batch job."""
 
 import json
-import subprocess
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any, Protocol
 
 from benchmarks.features.files import write_adapters
@@ -17,7 +17,8 @@ from tests.serving.processes import HLOSERVE, Server
 WAYS = ("Engine", "Python", "Completions", "Chat", "Responses", "Messages", "Retrieval", "Command")
 Body = dict[str, Any]
 Run = Callable[[], int]  # returns how many tokens or values it got
-_OPTIONS = {"vision": {"max_image_tokens": 64}}  # one tile, so that only reading the image grows
+# An image is one tile, so that only reading it grows.
+_OPTIONS: dict[str, Body] = {"vision": {"max_image_tokens": 64}}
 
 
 class Load(Protocol):
@@ -50,10 +51,9 @@ class Served(ExitStack):
         return self.enter_context(Server(self._model, *self._flags))
 
     @cached_property
-    def _job(self) -> subprocess.Popen[str]:
+    def _job(self) -> Popen[str]:
         command = [*HLOSERVE, "generate", self._model, "--input=/dev/stdin", *self._flags]
-        pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-        job = subprocess.Popen(command, stderr=subprocess.DEVNULL, text=True, **pipes)
+        job = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True)
         self.callback(job.communicate)
         return job
 
@@ -69,10 +69,11 @@ class Served(ExitStack):
 
     def batch(self, lines: Sequence[Body]) -> list[str]:
         """Gives more lines to a job that is running, so its start is no part of the time."""
-        assert self._job.stdin and self._job.stdout
+        stdin, stdout = self._job.stdin, self._job.stdout
+        assert stdin and stdout
         with ThreadPoolExecutor(1) as pool:  # both pipes may fill
-            results = pool.submit(lambda: [self._job.stdout.readline() for _ in lines])
-            print(*map(json.dumps, lines), sep="\n", file=self._job.stdin, flush=True)
+            results = pool.submit(lambda: [stdout.readline() for _ in lines])
+            print(*map(json.dumps, lines), sep="\n", file=stdin, flush=True)
             return results.result()
 
 

@@ -1,10 +1,10 @@
 """From a new process to its first token."""
 
 import os
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from subprocess import DEVNULL, PIPE, Popen
 
 from benchmarks.features.files import with_layers
 from benchmarks.features.rig import Rig, Run
@@ -57,8 +57,9 @@ class Start:
 
         def run() -> int:
             environment = os.environ | {"HLOSERVE_CACHE_DIR": cache}
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            with subprocess.Popen([*_COMMANDS[way], model], env=environment, **pipes) as process:
+            command = [*_COMMANDS[way], str(model)]
+            with Popen(command, env=environment, stdout=PIPE, stderr=DEVNULL) as process:
+                assert process.stdout
                 first = process.stdout.read(1)
                 process.kill()
             return len(first)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from benchmarks.features.rig import Rig, Run
+from hloserve.runtime.engine.encoder import Encoder
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,9 @@ class Texts:
         llm = served.llm
         if way == "Engine":
             tokens = [(llm.tokenizer.encode(text), ()) for text in filter(None, [query, *texts])]
-            return lambda: len(llm.runner.submit(tokens).result()) - bool(query)
+            encoder = llm.runner
+            assert isinstance(encoder, Encoder)
+            return lambda: len(encoder.submit(tokens).result()) - bool(query)
         if way == "Python":
             return lambda: len(llm.score(query, texts) if query else llm.embed(texts))
         path = "/v1/rerank" if query else "/v1/embeddings"

@@ -95,8 +95,8 @@ def llama(tmp_path_factory):
     return write_program(tmp_path_factory.mktemp("llama"), "llama-3.1-8b")
 
 
-# With Llama's steps and gpt-oss's prefill, which the tests below compile, each kernel and each kind
-# of cache is in a decode and in a prefill.
+# Each kernel is in a decode and in a prefill, if Llama's steps and gpt-oss's prefill are counted,
+# which later tests compile.
 STEPS = {
     "phi-3-mini": PREFILL,
     "qwen3-30b-a3b": PREFILL,
