@@ -1,7 +1,6 @@
 """Fixtures for all folders. No test may change the files of a session-wide one."""
 
 import gc
-import logging
 import os
 import sys
 
@@ -30,19 +29,6 @@ def cache_dir(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HLOSERVE_CACHE_DIR", str(folder))
         yield folder
-
-
-@pytest.fixture(autouse=True)
-def restored_log():
-    """A command that runs in a test points the log at that test's stderr, which is then closed."""
-    root, own = logging.getLogger(), logging.getLogger("hloserve")
-    handlers, levels = set(root.handlers), {each: each.level for each in (root, own)}
-    yield
-    for handler in set(root.handlers) - handlers:
-        root.removeHandler(handler)
-    for logger, level in levels.items():
-        logger.setLevel(level)
-    logging.captureWarnings(False)
 
 
 @pytest.fixture(scope="session")

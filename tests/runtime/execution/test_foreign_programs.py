@@ -37,6 +37,10 @@ def inspect(bundle, capsys, **options):
     return json.loads(capsys.readouterr().out)
 
 
+def step_of(report, name):
+    return next(step for step in report["passes"] if step["name"] == name)
+
+
 @pytest.mark.parametrize(
     ("form", "order", "sizes"),
     [
@@ -62,7 +66,7 @@ def test_a_flat_pool_works_with_explicit_sizes(tmp_path):
 
 def test_inspect_says_what_was_accelerated_and_what_was_left(tmp_path, capsys):
     report = inspect(PlainModel().save(tmp_path), capsys)
-    recognized = next(step for step in report["passes"] if step["name"] == "recognize_ops")
+    recognized = step_of(report, "recognize_ops")
     assert recognized["changes"] == {
         "plain gather ops given kernels": 2,
         "plain dot_general ops given kernels": 7,
@@ -76,9 +80,8 @@ def test_a_bf16_pool_is_updated_in_place(tmp_path, caplog, capsys):
     with caplog.at_level(logging.WARNING):
         assert mean_error(model, model.save(tmp_path)) < 0.05
     assert "whole KV buffer" not in caplog.text
-    assert inspect(tmp_path, capsys)["passes"][2]["changes"] == {
-        "bf16 KV buffers kept as integers": 2
-    }
+    changes = step_of(inspect(tmp_path, capsys), "store_kv_as_bits")["changes"]
+    assert changes == {"bf16 KV buffers kept as integers": 2}
 
 
 def test_a_step_that_converts_its_whole_pool_gets_a_warning(tmp_path, caplog):

@@ -178,7 +178,8 @@ def test_an_unknown_pass_is_refused_with_the_known_ones(tiny_bundle):
 def test_int4_spares_routers_and_tables_and_keeps_same_bits(tmp_path, capsys):
     bundle = resolve_bundle(str(write_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=1)))
     inspect_command.run(bundle, replace(OPTIONS, quantization="int4"), as_json=True, dump=None)
-    changes = json.loads(capsys.readouterr().out)["passes"][-3]["changes"]
+    passes = json.loads(capsys.readouterr().out)["passes"]
+    (changes,) = (step["changes"] for step in passes if step["name"] == "quantize_weights")
     assert changes == {"weights stored as int8": 2, "weights stored as int4": 3}
     rounded = {"quantization": "int4", "calibration": "none"}
     whole = logprobs(bundle, **rounded)
