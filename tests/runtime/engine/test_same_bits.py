@@ -170,9 +170,9 @@ def test_draft_model_changes_no_bit(roomy_session, eager_drafts, smaller_bundle,
 
 @pytest.mark.slow
 def test_real_model_keeps_its_bits_under_every_pressure_at_once(smol_bundle, eager_drafts):
-    requests = [  # the first two outgrow the small pool together
-        request(prompt(62), 12, temperature=2),
-        request(prompt(30, 1), 36, temperature=2),
+    requests = [  # the first two start together, and outgrow the small pool
+        request(prompt(62), 12, temperature=2, extras={"priority": -1}),
+        request(prompt(30, 1), 36, temperature=2, extras={"priority": -1}),
         request(prompt(20, 2), 4, prompt_logprobs=1, frequency_penalty=0.5),
         request(prompt(35, 3), 6, n=2, **NARROW),
         request(prompt(4, 5) * 3, 12, temperature=0, logit_bias={3: 100}),
