@@ -3,14 +3,12 @@
 import gc
 import os
 import sys
-from functools import partial
 
 import pytest
-from jax.extend import backend
 
 from hloserve.models.resolve import resolve_bundle
 from tests.checkpoints import write_checkpoint
-from tests.quick_jit import NO_LLVM_PASSES
+from tests.quick_jit import NO_LLVM_PASSES, compile_sessions_with
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -54,9 +52,8 @@ def smol_bundle(cache_dir):
 
 @pytest.fixture
 def unoptimized_sessions(monkeypatch):
-    """For programs that XLA compiles whole, and that promise no bits. Their HLO is the same."""
-    options = partial(backend.get_compile_options, env_options_overrides=NO_LLVM_PASSES)
-    monkeypatch.setattr(backend, "get_compile_options", options)
+    """For programs that are compiled only to run a few steps. Their HLO is the same."""
+    compile_sessions_with(monkeypatch, NO_LLVM_PASSES)
 
 
 @pytest.fixture
