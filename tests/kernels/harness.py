@@ -30,7 +30,8 @@ class Kernel:
         passes = build_pipeline(options, types, load_library(build))
         if options.quantization:  # the real pass keeps a lone matrix, as a head, in 8 bits
             codec = Codec[options.quantization.upper()]
-            passes[-4] = Pass(
+            at = [each.name for each in passes].index("quantize_weights")
+            passes[at] = Pass(
                 "quantize_weights", lambda module: set_codecs(module, lambda _: codec)
             )
         self.rewritten = run_pipeline(_program(mark, types), passes)

@@ -109,7 +109,8 @@ struct QuantReader : Reader<kQuantGroup, kGroupVectors> {
   static constexpr int kLargest = kLargestWeight, kOffset = kSignedWeights ? 0 : kLargest;
   // Without kHasDot4, a run of parts is summed in 16 bits, which saves up to half of the
   // multiplications. The activations' scale sees to it that the sum fits.
-  static constexpr int kRunParts = kHasDot4 || kLargest <= 32 ? 16 : 4, kRuns = 16 / kRunParts;
+  static constexpr int kRunParts = kHasDot4 || kLargest <= 32 ? 16 : kLanes / 2,
+                       kRuns = 16 / kRunParts;
 };
 
 template <int kLargest>

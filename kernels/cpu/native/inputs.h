@@ -54,28 +54,31 @@ HLOSERVE_INLINE void SumRuns(Floats (&parts)[kPartVectors]) {
   }
 }
 
-// The finest scale at which the values fit bytes, and no sum of 16 bits can overflow: a sum is at
-// most the length of its weights times that of its values.
+// The finest scale at which the values fit bytes, and no sum of 16 bits can overflow. Such a sum is
+// at most its largest weight times the values' sizes, and at most the product of both's lengths.
 template <class R>
 HLOSERVE_INLINE float ScaleFor(const float* values, const Matrix& matrix) {
-  Floats peak = {}, squares[2][kPartVectors], most = {};
+  constexpr bool kIsWide = R::kLargest > 64;
+  Floats peak = {}, terms[2][kPartVectors], most = {};
 #pragma GCC unroll 8
   for (int i = 0; i < 2 * kPartVectors; ++i) {
     Floats a = Load(values + 2 * i * kLanes), b = Load(values + (2 * i + 1) * kLanes);
     peak = Max(peak, Max(Abs(a), Abs(b)));
-    if (!kHasDot4 && R::kLargest > 64) peak = Max(peak, Abs(a + b));  // or `Dot2` saturates
-    squares[i % 2][i / 2] = Fma(a, a, b * b);
+    if (!kHasDot4 && kIsWide) peak = Max(peak, Abs(a + b));  // or `Dot2` saturates
+    terms[i % 2][i / 2] = kIsWide ? Fma(a, a, b * b) : Abs(a) + Abs(b);
   }
   float scale = Largest(peak) * (1.f / 127);  // the transform has spread any NaN to every value
   if (kHasDot4) return scale;
 #pragma GCC unroll 2
-  for (auto& half : squares) {
+  for (auto& half : terms) {
     SumRuns<R>(half);
 #pragma GCC unroll 4
     for (Floats sum : half) most = Max(most, sum);
   }
-  constexpr float kRounding = R::kRunParts > 4 ? 3 : 1.5;  // what it can add to a length
-  return std::max(scale, std::sqrt(Largest(most)) / (INT16_MAX / matrix.longest_run - kRounding));
+  // Each value may round up by a half.
+  return std::max(scale, kIsWide
+                             ? std::sqrt(Largest(most)) / (INT16_MAX / matrix.longest_run - 1.5f)
+                             : Largest(most) / (INT16_MAX / R::kLargest - R::kRunParts));
 }
 
 // Rounds a group that has been turned and given its scale.

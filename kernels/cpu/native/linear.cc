@@ -44,8 +44,8 @@ void Prepare(const Work& work, int64_t tile) {
   int64_t inputs = op.matrix.inputs, depth = op.matrix.depth(), groups = depth / R::kGroup;
   int64_t first = work.tiles.start(tile), rows = work.tiles.size(tile);
   float* row = scratch.Get<float>(depth);
-  std::fill(row + inputs, row + depth, 0.f);
   for (int r = 0; r < rows; ++r) {
+    std::fill(row + inputs, row + depth, 0.f);
     const float* x = op.norm || inputs < depth ? op.CopyInput(first + r, row) : op.input(first + r);
     ConvertRow<R>(x, op.matrix, row, static_cast<Inputs<R>*>(work.inputs) + first * groups + r,
                   rows);

@@ -88,8 +88,8 @@ void PackLossless(const Source& source, int64_t depth, const LosslessPlan& plan,
   *escape = {UINT32_MAX, 0, 0, 0, 0};
 }
 
-// One long run of levels would make AVX2 round all of a matrix's activations more coarsely. So the
-// few groups that would have one are scaled as if their peak were larger.
+// The few groups that would pass AVX2's `kLongestRun` are scaled as if their peak were larger. That
+// is so on every processor, since a bundle may be made on one for another.
 Floats WithShortRuns(Floats peak, const Group& group) {
   constexpr float kLongestOverPeak = 1.65f;
   Floats squares[8] = {};
@@ -183,31 +183,7 @@ int64_t PanelBytes(Codec codec, int64_t depth) {
   return size;
 }
 
-template <class R>
-float LongestRun(const Matrix& m) {
-  R reader;
-  Floats most = Splat(1);
-  for (reader.Open(m, 0); reader.data < m.panel(m.num_panels()); reader.data += R::kGroupBytes) {
-    for (int run = 0; run < 2 * R::kRuns; ++run) {
-      Floats squares[2] = {};
-#pragma GCC unroll 64
-      for (int i = 0; i < 4 * R::kRunParts; ++i) {
-        Floats level =
-            LevelsOf<R>((Words)reader.Part(run / 2 * R::kRunParts + i / 4, run % 2), i % 4);
-        squares[i / 2 % 2] = Fma(level, level, squares[i / 2 % 2]);
-      }
-      most = Max(most, Max(squares[0], squares[1]));
-    }
-  }
-  return std::sqrt(Largest(most));
-}
-
 }  // namespace
-
-void MeasureRuns(Matrix& m) {
-  if (!kHasDot4 && m.codec == Codec::kInt8) m.longest_run = LongestRun<Int8Reader>(m);
-  if (!kHasDot4 && m.codec == Codec::kInt4) m.longest_run = LongestRun<Int4Reader>(m);
-}
 
 HLOSERVE_EXPORT int64_t hloserve_lanes() { return kLanes; }
 
@@ -264,7 +240,6 @@ HLOSERVE_EXPORT int64_t hloserve_pack(const uint8_t* values, Codec type, int64_t
       default: return PackPlain<uint16_t>(source(p), depth, panel);
     }
   });
-  MeasureRuns(m);
   return RoundUp(offsets[panels], kCacheLine);
 }
 

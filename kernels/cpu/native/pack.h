@@ -17,9 +17,6 @@ inline int64_t HeaderBytes(const Matrix& m) {
   return RoundUp(sizeof m + 8 * (m.num_panels() + 1), kCacheLine);
 }
 
-// Sets `longest_run`, once the panels are written.
-void MeasureRuns(Matrix& m);
-
 // Quantising works on one group of kLanes outputs at a time, an output in each lane.
 using Group = std::array<Floats, kQuantGroup>;
 struct Rounded {

@@ -1,4 +1,6 @@
 // Writes matrices that came quantised, in the forms that stored.h reads. No value changes.
+#include <cmath>
+
 #include "export.h"
 #include "pack.h"
 #include "parallel.h"
@@ -102,6 +104,27 @@ void PackTurned(const Fields& from, int64_t depth, uint8_t* to) {
   }
 }
 
+// Of a kInt8 matrix. Whatever is scaled by zero may overflow.
+float LongestRun(const Matrix& m) {
+  using R = Int8Reader;
+  R reader;
+  Floats most = {};
+  for (reader.Open(m, 0); reader.data < m.panel(m.num_panels()); reader.data += R::kGroupBytes) {
+    Floats scales[] = {LowBf16(reader.At<Words>(0)), HighBf16(reader.At<Words>(0))};
+    for (int run = 0; run < 2 * R::kRuns; ++run) {
+      Floats squares[2] = {};
+#pragma GCC unroll 16
+      for (int i = 0; i < 4 * R::kRunParts; ++i) {
+        Bytes part = reader.Part(run / 2 * R::kRunParts + i / 4, run % 2);
+        Floats level = LevelsOf<R>((Words)part, i % 4);
+        squares[i / 2 % 2] += level * level;
+      }
+      most = Max(most, scales[run % 2] == 0 ? Floats{} : Max(squares[0], squares[1]));
+    }
+  }
+  return std::sqrt(Largest(most));
+}
+
 int64_t PanelBytes(const Matrix& m, const Scaling& form) {
   int64_t size = 0;
   WithReader(m.codec, [&]<class R>() {
@@ -148,7 +171,7 @@ HLOSERVE_EXPORT int64_t hloserve_pack_stored(Codec codec, int64_t outputs, int64
       });
     }
   });
-  MeasureRuns(m);
+  if (!kHasDot4 && codec == Codec::kInt8) m.longest_run = std::max(kLongestRun, LongestRun(m));
   return hloserve_stored_bytes(codec, outputs, inputs, form);
 }
 

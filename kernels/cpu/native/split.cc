@@ -126,7 +126,6 @@ HLOSERVE_EXPORT int64_t hloserve_split(const Matrix* whole, int64_t threads, uin
   for (int i = 0; i < 2; ++i) {
     Matrix& half = *new (entries + i * size) Matrix{Codec::kInt4, whole->outputs, whole->inputs};
     WriteHalf(*whole, i == 0, threads, half);
-    MeasureRuns(half);
     if (i == 1) half.rms = LowHalvesRms(*whole);
   }
   return 0;

@@ -95,7 +95,7 @@ HLOSERVE_INLINE void AddGroups(R (&readers)[kStreams], const QuantInputs<R::kRun
         if constexpr (kHasDot4) {
           dot = (Dots)Dot4((Ints)dot, j % 2 ? right : left, quad);
         } else {
-          dot += Dot2(j % 2 ? right : left, quad);
+          dot += (Dots)Dot2(j % 2 ? right : left, quad);
         }
         Settle(dot);
         if ((i + 1) % R::kRunParts) continue;

@@ -42,6 +42,10 @@ enum class Codec : int64_t {
 constexpr std::array<int8_t, 16> kInt4Levels = {-32, -24, -19, -15, -11, -8, -5, -2,
                                                 1,   4,   7,   10,  13,  17, 22, 27};
 
+// Without `kHasDot4`, a few weights of kInt8 share a sum of 16 bits: a run. Our rounding keeps the
+// Euclidean length of AVX2's runs of eight below this, and no run of four can pass it.
+constexpr float kLongestRun = kLanes == 8 ? 215 : 256;
+
 inline void Require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }
@@ -50,8 +54,8 @@ struct alignas(kCacheLine) Matrix {
   Codec codec;  // a kVector has no panels: `inputs` floats follow
   int64_t outputs, inputs;
   std::array<int8_t, 16> levels = kInt4Levels;  // what each code of kInt4 stands for
-  float longest_run = 1;  // of kInt8 and kInt4: the most Euclidean length of a run's levels
-  float rms = 0;          // of the weights, if they are low halves (split.h)
+  float longest_run = kLongestRun;              // more, if kInt8 weights came with a longer one
+  float rms = 0;                                // of the weights, if they are low halves (split.h)
 
   int64_t depth() const { return RoundUp(inputs, kDepthMultiple); }
   int64_t num_panels() const { return CeilDiv(outputs, kPanel); }

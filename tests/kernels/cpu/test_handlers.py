@@ -7,7 +7,7 @@ import pytest
 from hloserve.kernels.cpu.library import Codec, load_library
 
 LINEAR = {"matrix": 0, "next": 0, "norm": -1, "bias": -1, "activation": 0, "epsilon": np.float32(0)}
-LINEAR |= {"ungated": 0, "terms": -1}
+LINEAR |= {"ungated": 0, "terms": -1, "split": 0}
 ATTENTION = {"q_offset": 0, "k_offset": 0, "v_offset": 0, "q_norm": -1, "k_norm": -1, "window": 0}
 ATTENTION |= {"mutual": 0}
 ATTENTION |= {
@@ -62,6 +62,7 @@ def test_only_real_rows_are_computed(call):
         ([np.ones((2, 20), np.float16)], floats(2, 10), {}, "wrong element type"),
         ([floats(2, 20)], floats(2, 10), {"matrix": 1}, "no such packed weight"),
         ([floats(2, 20)], floats(2, 10), {"matrix": -1}, "no such packed weight"),
+        ([floats(2, 20)], floats(2, 10), {"split": 1}, "no such packed weight"),
         ([floats(2, 20)], floats(2, 10), {"norm": 0}, "not a whole vector"),
         ([floats(2, 20)], floats(2, 10), {"cut": 640}, "outside its buffer"),
     ],
@@ -97,7 +98,7 @@ def test_other_kernels_refuse_bad_operands(call, kernel, operands, results, attr
 
 
 def test_an_id_outside_its_table_spoils_only_its_own_row(call):
-    (out,) = call("embedding", [ints(10, 9, -1)], [floats(3, 20)], rows=3, matrix=0, clamp=0)
+    (out,) = call("embedding", [ints(10, 9, -1)], [floats(3, 20)], rows=3, clamp=0, **LINEAR)
     np.testing.assert_array_equal(out[:, 0], [np.nan, 1, np.nan])
 
 

@@ -54,6 +54,15 @@ def test_a_matmul_that_is_cut_into_blocks_keeps_each_rows_bits(build, form):
     np.testing.assert_array_equal(few, whole[::83])
 
 
+@pytest.mark.parametrize("form", ["f32", "int8"])
+def test_a_small_matrix_keeps_each_rows_bits_in_blocks_of_rows(build, form):
+    dtype, options, _ = FORMS[form]
+    random = np.random.default_rng(10)
+    x, weight = normal(random, (151, 70)), normal(random, (41, 70), dtype)
+    whole = Kernel(LINEAR, [x, weight], build, threads=1, **options)(x)
+    np.testing.assert_array_equal(Kernel(LINEAR, [x, weight], build, 3, **options)(x), whole)
+
+
 @pytest.mark.parametrize("form", ["int8", "int4"])
 def test_the_largest_integer_products_do_not_overflow(build, form):
     # The transform turns a single input into 64 of equal size, in the weights and in the rows.
@@ -122,9 +131,7 @@ def test_an_outlying_activation_costs_int8_little(build):
     x, weight = normal(random, (4, 64)), normal(random, (64, 64), BF16)
     x[:, 7], weight[:, 7] = 100, 0
     actual = Kernel(LINEAR, [x, weight], build, quantization="int8")(x)
-    assert (
-        relative_error(actual, x @ weight.astype(float).T) < 0.1
-    )  # plain rounding gives about 0.23
+    assert relative_error(actual, x @ weight.astype(float).T) < 0.11  # 0.23 with no transform
 
 
 @pytest.mark.parametrize("normalize", [False, True])

@@ -79,6 +79,18 @@ def test_extreme_codes_do_not_overflow(build, name):
 
 
 @pytest.mark.parametrize("name", ["int4", "int8"])
+def test_inputs_that_lie_along_the_longest_runs_of_weights_do_not_overflow(build, name):
+    format, random = format_named(name), np.random.default_rng(4)
+    rows = random_rows(name, (40, 64), random)
+    ends = [0x00, 0x0F, 0xF0, 0xFF] if name == "int4" else [0x80, 0x7F]
+    rows[20:, 2:] = random.choice(ends, rows[20:, 2:].shape)
+    for some in (rows[:20], rows):
+        x = format.widen(some)
+        actual = Kernel(linear(name), [x, some], build)(x)
+        np.testing.assert_allclose(actual.diagonal(), (x * x).sum(axis=1), rtol=0.03)
+
+
+@pytest.mark.parametrize("name", ["int4", "int8"])
 def test_weights_quantised_for_a_bundle_give_the_bits_of_those_quantised_at_load(name):
     random, build = np.random.default_rng(2), supported_builds()[-1]
     x, weight = (random.normal(size=(n, 192)).astype(np.float32) for n in (3, 37))
