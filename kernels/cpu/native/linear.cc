@@ -62,15 +62,16 @@ void FinishAs(const Linear& op, int64_t panel, int64_t first_row, int rows, cons
   float* out = op.out + first;
   const float* residual = op.residual ? op.residual + first : nullptr;
   const float* const* terms = op.terms ? op.terms + first_row : nullptr;
-  Floats biases[2] = {};
-  for (int64_t side = 0, at = panel * kPanel; op.bias && side < 2; ++side, at += kLanes)
-    biases[side] = LoadUpTo(op.bias + at, op.matrix.outputs - at);
+  auto bias = [&](int64_t at) __attribute__((always_inline)) {
+    return op.bias ? LoadUpTo(op.bias + at, kWhole ? kLanes : op.matrix.outputs - at) : Floats{};
+  };
+  Floats bias_a = bias(panel * kPanel), bias_b = bias(panel * kPanel + kLanes);
   auto write = [&](Floats value, int64_t at, int64_t count) __attribute__((always_inline)) {
     if (count <= 0) return;
     StoreUpTo(residual ? value + LoadUpTo(residual + at, count) : value, out + at, count);
   };
   for (int r = 0; r < rows; ++r) {
-    Floats a = sums[2 * r] + biases[0], b = sums[2 * r + 1] + biases[1];
+    Floats a = sums[2 * r] + bias_a, b = sums[2 * r + 1] + bias_b;
     if (terms && terms[r])
       a += Load(terms[r] + panel * kPanel), b += Load(terms[r] + panel * kPanel + kLanes);
     if (ungated != Activation::kNone)
@@ -86,6 +87,18 @@ void FinishAs(const Linear& op, int64_t panel, int64_t first_row, int rows, cons
 void Finish(const Linear& op, int64_t panel, int64_t first_row, int rows, const Floats* sums) {
   bool is_last = panel + 1 == op.matrix.num_panels();
   (is_last ? FinishAs<false> : FinishAs<true>)(op, panel, first_row, rows, sums);
+}
+
+// Results lie far apart, so each row's are a miss that the arithmetic can hide.
+void PrefetchResults(const Linear& op, int64_t panel, int64_t first_row, int rows) {
+  int64_t width = op.activation == Activation::kNone ? kPanel : kLanes;
+  for (int64_t row = first_row; row < first_row + rows; ++row) {
+    if (op.terms && op.terms[row]) __builtin_prefetch(op.terms[row] + panel * kPanel);
+    for (int64_t at = panel * width; at < std::min((panel + 1) * width, op.width); at += 16) {
+      __builtin_prefetch(op.out + row * op.out_stride + at, 1);
+      if (op.residual) __builtin_prefetch(op.residual + row * op.out_stride + at);
+    }
+  }
 }
 
 // One tile of rows: each weight is used once, so the work is reading them. A thread's share of the
@@ -108,18 +121,6 @@ void MultiplyStreaming(const Work& work, int64_t task) {
   MultiplyTile<R, kRows, kStreams>(readers, static_cast<const Inputs<R>*>(work.inputs),
                                    op.matrix.depth() / R::kGroup, Ahead(kStreams), sums[0]);
   for (int s = 0; s < streams; ++s) Finish(op, op.panel(first + s * steps), 0, kRows, sums[s]);
-}
-
-// Results lie far apart, so each row's are a miss that the arithmetic can hide.
-void PrefetchResults(const Linear& op, int64_t panel, int64_t first_row, int rows) {
-  int64_t width = op.activation == Activation::kNone ? kPanel : kLanes;
-  for (int64_t row = first_row; row < first_row + rows; ++row) {
-    if (op.terms && op.terms[row]) __builtin_prefetch(op.terms[row] + panel * kPanel);
-    for (int64_t at = panel * width; at < std::min((panel + 1) * width, op.width); at += 16) {
-      __builtin_prefetch(op.out + row * op.out_stride + at, 1);
-      if (op.residual) __builtin_prefetch(op.residual + row * op.out_stride + at);
-    }
-  }
 }
 
 template <class R>
