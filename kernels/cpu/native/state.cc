@@ -15,19 +15,14 @@ constexpr int kStrip = 32;
 constexpr int kWide = kRegisters > 16 ? kStrip / kLanes : 2;  // vectors that are held at once
 
 float InverseNorm(const float* x, int64_t size) {
-  Floats squares = {};
-  for (int64_t i = 0; i < size; i += kLanes) {
-    Floats v = LoadUpTo(x + i, size - i);
-    squares = Fma(v, v, squares);
-  }
-  return 1 / std::sqrt(Sum(squares) + 1e-6f);
+  return 1 / std::sqrt(SumOfSquares(x, size) + 1e-6f);
 }
 
 // What some columns of the state hold for `key`.
 void Recall(const float* state, const float* key, int64_t size, float* recalled) {
   Floats sums[kWide] = {};
   for (int64_t i = 0; i < size; ++i, state += kStrip) {
-    __builtin_prefetch(state + size * kStrip, 0, 2);  // the next task's strip
+    Prefetch(state, 4 * size * kStrip);  // the next task's strip
 #pragma GCC unroll 8
     for (int c = 0; c < kWide; ++c) sums[c] = Fma(Load(state + c * kLanes), Splat(key[i]), sums[c]);
   }
