@@ -395,6 +395,8 @@ void select_rows(const Call& call) {
 template <void kKernel(const Call&)>
 ffi::Error Handle(ffi::RemainingArgs operands, ffi::RemainingRets results,
                   ffi::Dictionary attributes) {
+  // The last step's weights have pushed the attributes out of the cache. All miss at once here.
+  for (std::string_view name : attributes) __builtin_prefetch(name.data());
   try {
     auto label = attributes.get<std::string_view>("label");
     ProfileScope timed(label.has_value() ? *label : "unlabelled");

@@ -116,10 +116,10 @@ void MultiplyStreaming(const Work& work, int64_t task) {
   for (int s = 0; s < kStreams; ++s)
     readers[s].Open(op.matrix, op.panel(first + std::min(s, streams - 1) * steps));
   Floats sums[kStreams][kRows * 2] = {};
-  using Ahead =
-      std::conditional_t<R::kQuantized && !R::kStored && (kStreams > 1), Unaided, Streaming>;
+  constexpr bool kIsLight = R::kQuantized && !R::kStored && kStreams > 1;
+  using Ahead = std::conditional_t<kIsLight && (kVectorBytes < kCacheLine), Unaided, Streaming>;
   MultiplyTile<R, kRows, kStreams>(readers, static_cast<const Inputs<R>*>(work.inputs),
-                                   op.matrix.depth() / R::kGroup, Ahead(kStreams), sums[0]);
+                                   op.matrix.depth() / R::kGroup, Ahead(kRows), sums[0]);
   for (int s = 0; s < streams; ++s) Finish(op, op.panel(first + s * steps), 0, kRows, sums[s]);
 }
 
@@ -184,7 +184,7 @@ template <class R>
 Work Plan(const Linear& op, int threads) {
   using Expanded = typename R::Expanded;
   int64_t panels = op.num_panels(), bytes = InputBytes<R>(op);
-  if (op.rows > kTileRows<R>) {
+  if (op.rows > kStreamingRows<R>) {
     int64_t most = bytes > kCachedInputBytes ? kMaxPanels : 1;
     int64_t tasks = std::min(std::max<int64_t>(CeilDiv(panels, most), 8 * threads), panels);
     Tiling tiles(op.rows, kTileRows<Expanded>, kExpands<R> ? kExpandingRows<R> : 0);
@@ -192,7 +192,7 @@ Work Plan(const Linear& op, int threads) {
   }
   Work work = {op, Tiling(op.rows, op.rows), Prepare<Expanded>, nullptr, bytes, 0};
   work.shares = std::min<int64_t>(threads, panels);
-  WithConstant<kTileRows<R>>(op.rows, [&]<int kRows>() {
+  WithConstant<kStreamingRows<R>>(op.rows, [&]<int kRows>() {
     work.multiply = MultiplyStreaming<R, kRows>;
     work.num_tasks = work.shares * CeilDiv(CeilDiv(panels, work.shares), StreamsFor(kRows));
   });

@@ -12,6 +12,10 @@ constexpr int kTileRows = R::kStored && !std::is_same_v<R, typename R::Expanded>
                           : std::is_same_v<R, F32Reader> ? kRegisters * 3 / 8
                                                          : std::max(kRegisters / 4, 6);
 
+// Those of a tile that is the only one, and so has reading to hide its spills behind.
+template <class R>
+constexpr int kStreamingRows = kRegisters > 16 && !R::kStored ? 12 : kTileRows<R>;
+
 // Those of the tile that decodes a panel for the other tiles.
 template <class R>
 constexpr int kExpandingRows = R::kQuantized || R::kStored ? kTileRows<R> : kRegisters / 4;
@@ -23,7 +27,9 @@ constexpr int StreamsFor(int rows) { return std::clamp(kRegisters / 4 / rows, 1,
 // Prefetches for a tile that reads each weight once: every byte, at a distance from where it reads.
 struct Streaming {
   intptr_t distance;
-  explicit Streaming(int streams) : distance(4096 / streams) {}
+  // With several rows and wide vectors, a longer lead is up to a sixth faster.
+  explicit Streaming(int rows)
+      : distance(std::max(4096, rows > 1 ? 128 * kVectorBytes : 0) / StreamsFor(rows)) {}
 
   template <class R, int kRows>
   HLOSERVE_INLINE void StartGroup() {}
@@ -37,7 +43,8 @@ struct Streaming {
   }
 };
 
-// Several streams that take little decoding are quickest when the processor fetches them by itself.
+// Several streams that take little decoding are quickest when the processor fetches them by itself,
+// unless each load takes a whole line.
 struct Unaided {
   explicit Unaided(int) {}
   template <class R, int kRows>
