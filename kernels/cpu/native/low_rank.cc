@@ -8,7 +8,8 @@ namespace hloserve {
 namespace {
 
 constexpr int kRanks = 8;  // of a chunk
-constexpr int kRows = 3;   // of one adapter, that share a reading of its weights
+constexpr int kRows =
+    kRegisters > 16 ? 5 : 3;  // of one adapter, that share a reading of its weights
 
 // Some rows of `down` or `up`.
 struct Slice {
@@ -56,31 +57,31 @@ void AddLowRank(Tile tile, const Chunk& chunk, int64_t first, Slice soon, Slice 
   const uint16_t *down = chunk.down.data + first * inputs, *up = chunk.up.data + first * outputs;
   Floats sums[kCount][kTileRows] = {}, held[kTileRows];
   ForVectors(inputs, soon, [&](int64_t at, int64_t left) __attribute__((always_inline)) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int r = 0; r < kTileRows; ++r) held[r] = LoadUpTo(tile.x + r * inputs + at, left);
 #pragma GCC unroll 8
     for (int k = 0; k < kCount; ++k) {
       Floats weights = Widen(LoadUpTo<Halves>(down + k * inputs + at, left));
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int r = 0; r < kTileRows; ++r) sums[k][r] = Fma(held[r], weights, sums[k][r]);
     }
   });
-#pragma GCC unroll 16
+#pragma GCC unroll 32
   for (int i = 0; i < kCount * kTileRows; ++i) {
     Floats& sum = sums[i / kTileRows][i % kTileRows];
     sum = Splat(Sum(sum));
   }
   ForVectors(outputs, later, [&](int64_t at, int64_t left) __attribute__((always_inline)) {
     float* terms = tile.terms + chunk.first_output + at * tile.spread;
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int r = 0; r < kTileRows; ++r) held[r] = LoadUpTo(terms + r * tile.term_stride, left);
 #pragma GCC unroll 8
     for (int k = 0; k < kCount; ++k) {
       Floats weights = Widen(LoadUpTo<Halves>(up + k * outputs + at, left));
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int r = 0; r < kTileRows; ++r) held[r] = Fma(sums[k][r], weights, held[r]);
     }
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int r = 0; r < kTileRows; ++r) StoreUpTo(held[r], terms + r * tile.term_stride, left);
   });
 }
