@@ -92,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("--model", default=SMOL)
-    parser.add_argument("--quantization", choices=("int8", "int4"))
+    parser.add_argument("--quantization")
     parser.add_argument("--tokens", type=int, nargs="+", default=[1])
     parser.add_argument("--seconds", type=float, default=8)
     args = parser.parse_args()

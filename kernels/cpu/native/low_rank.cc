@@ -8,8 +8,8 @@ namespace hloserve {
 namespace {
 
 constexpr int kRanks = 8;  // of a chunk
-constexpr int kRows =
-    kRegisters > 16 ? 5 : 3;  // of one adapter, that share a reading of its weights
+// The rows of one adapter that share a reading of its weights.
+constexpr int kRows = kRegisters > 16 ? 5 : 3;
 
 // Some rows of `down` or `up`.
 struct Slice {

@@ -29,7 +29,7 @@ struct Streaming {
   intptr_t distance;
   // With several rows and wide vectors, a longer lead is up to a sixth faster.
   explicit Streaming(int rows)
-      : distance(std::max(4096, rows > 1 ? 128 * kVectorBytes : 0) / StreamsFor(rows)) {}
+      : distance((rows > 1 && kVectorBytes == kCacheLine ? 8192 : 4096) / StreamsFor(rows)) {}
 
   template <class R, int kRows>
   HLOSERVE_INLINE void StartGroup() {}

@@ -38,7 +38,8 @@ def test_linear_is_right_and_a_row_has_the_same_bits_in_any_batch(build, form):
     whole = Kernel(LINEAR, [x, weight, bias], build, **options)(x)
     expected = x.astype(float) @ weight.astype(float).T + bias.astype(float)
     assert relative_error(whole, expected) < tolerance
-    for rows, threads in [(1, 3), (2, 1), (int(random.integers(3, 14)), 2), (17, 5)]:
+    few, more = int(random.integers(3, 9)), int(random.integers(9, 14))
+    for rows, threads in [(1, 3), (2, 1), (few, 2), (more, 2), (17, 5)]:
         kernel = Kernel(LINEAR, [x[-rows:], weight, bias], build, threads, **options)
         np.testing.assert_array_equal(kernel(x[-rows:]), whole[-rows:])
 
