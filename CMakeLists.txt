@@ -10,6 +10,9 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='')"
   OUTPUT_VARIABLE jaxlib COMMAND_ERROR_IS_FATAL ANY)
 file(GLOB sources CONFIGURE_DEPENDS kernels/cpu/native/*.cc)
+# Only this file sees XLA's headers, so a compiler cache keeps the others across environments.
+set_source_files_properties(kernels/cpu/native/handlers.cc
+                            PROPERTIES COMPILE_OPTIONS "-isystem;${jaxlib}/include")
 
 # One library for each instruction set; kernels/cpu/library.py picks one at load.
 # kernels/cpu/BUILD has the same flags.
@@ -20,7 +23,6 @@ function(add_kernels name)
   add_library(${name} MODULE ${sources})
   set_target_properties(${name} PROPERTIES PREFIX "_")
   target_compile_features(${name} PRIVATE cxx_std_20)
-  target_include_directories(${name} SYSTEM PRIVATE "${jaxlib}/include")
   # Contraction would let the compiler round one loop differently from its twin.
   # GCC and clang each pass over the one warning option that only the other knows.
   target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -fvisibility=hidden
