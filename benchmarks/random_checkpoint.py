@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import ml_dtypes
@@ -69,10 +71,16 @@ def write_random_checkpoint(folder: Path, shape: str) -> int:
         for seed, (name, leaf) in enumerate(leaves.items())
     }
     header, names = file_layout(tensors)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(header)
-        for name in names:
+    (path := folder / "model.safetensors").write_bytes(header)
+
+    def write(name: str, start: int) -> None:
+        with path.open("r+b") as file:
+            file.seek(start)
             file.writelines(tensors[name].pieces())
+
+    starts = accumulate((tensors[name].size_bytes for name in names), initial=len(header))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, names, starts))
     if not config["tie_word_embeddings"]:
         del tensors["model.embed_tokens.weight"]
     return sum(tensor.size_bytes for tensor in tensors.values())
