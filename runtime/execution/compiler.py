@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -124,13 +125,17 @@ class Compiler:
         from hloserve.hlo_tools.in_place import pool_copies
 
         verdict = judge(self.rewrite())
-        signatures, executables, copies = [], [], []
-        for shape in self._shapes(verdict.same_bits):
-            rewritten = self.rewrite(shape)
+
+        def build(rewritten: Rewritten) -> tuple[bytes, list[str]]:
             executable = devices.compile(rewritten.bytecode)
-            copies += pool_copies(pjrt.compiled_hlo(executable), rewritten.signature)
-            signatures.append(dataclasses.asdict(rewritten.signature))
-            executables.append(devices.serialize(executable))
+            found = pool_copies(pjrt.compiled_hlo(executable), rewritten.signature)
+            return devices.serialize(executable), found
+
+        shapes = self._shapes(verdict.same_bits)[::-1]  # the largest is already rewritten
+        with ThreadPoolExecutor(machine.usable_cores()) as pool:
+            built = list(pool.map(build, map(self.rewrite, shapes)))[::-1]
+        copies = [copy for _, found in built for copy in found]
+        signatures = [dataclasses.asdict(self.rewrite(shape).signature) for shape in shapes[::-1]]
         if copies and verdict.has_attention_kernel:
             raise HloserveError(
                 f"the KV pool is not updated in place: {copies[0]}; return each layer's pool in "
@@ -139,7 +144,7 @@ class Compiler:
         slow = [f"{copy}, so each step costs more the larger the pool is" for copy in copies[:1]]
         verdict = dataclasses.replace(verdict, warnings=[*verdict.warnings, *slow])
         index = {"signatures": signatures, "verdict": dataclasses.asdict(verdict)}
-        return [json.dumps(index).encode(), *executables]
+        return [json.dumps(index).encode(), *(executable for executable, _ in built)]
 
 
 def digest(*values: object) -> str:
