@@ -44,7 +44,7 @@ class Tiling:
         rows = max(MIN_SIDE, members) if tokens <= num_requests else most_rows
         keys = max(min(64, KEY_TILE_BYTES // (2 * sides * side_for(head_dim))), MIN_SIDE)
         blocks = tokens * kv_heads * pl.cdiv(group, members)  # if each token is a decode
-        splits = max(min(WANTED_BLOCKS // blocks, MAX_SPLITS), 1)
+        splits = min(pl.next_power_of_2(pl.cdiv(WANTED_BLOCKS, blocks)), MAX_SPLITS)
         return cls(rows // members, members, keys, splits, 4 if width <= 256 else 8)
 
 
@@ -83,10 +83,28 @@ def attend(
         interpret,
         num_warps=tiling.num_warps,
     )(saturate(q, pool.dtype), pool, pages.tables, plan)
-    peak = jnp.maximum(peaks.max(axis=0), sinks[:, None])
+    if tiling.splits == 1:
+        return _merged(peaks, totals, mixed, sinks[:, None]), pool
+    result = jax.ShapeDtypeStruct((tokens, heads, scoring.value_size), jnp.float32)
+    return launch(_merge, result, (tokens, heads), interpret)(peaks, totals, mixed, sinks), pool
+
+
+def _merged(peaks: Array, totals: Array, mixed: Array, sinks: Array) -> Array:
+    """Finishes a softmax from its splits, which are the first axis."""
+    peak = jnp.maximum(peaks.max(axis=0), sinks)
     weights = jnp.exp(peaks - peak)
-    total = (weights * totals).sum(axis=0) + jnp.exp(sinks[:, None] - peak)
-    return (weights * mixed).sum(axis=0) / total, pool
+    return (weights * mixed).sum(axis=0) / ((weights * totals).sum(axis=0) + jnp.exp(sinks - peak))
+
+
+def _merge(peaks_ref: Any, totals_ref: Any, mixed_ref: Any, sinks_ref: Any, out_ref: Any) -> None:
+    """XLA would make three kernels of this."""
+    token, head, (count, *_, size) = pl.program_id(0), pl.program_id(1), mixed_ref.shape
+    splits, features = jnp.arange(count)[:, None], jnp.arange(side_for(size))
+    place, mask = (splits, token, head, features[None, :]), features < size
+    mixed = triton.load(mixed_ref.at[place], mask=mask[None, :], other=0.0)
+    peaks, totals = (ref[:, token, head] for ref in (peaks_ref, totals_ref))
+    merged = _merged(peaks, totals, mixed, sinks_ref[head])
+    triton.store(out_ref.at[token, head, features], merged, mask=mask)
 
 
 def _write_kv(_: Any, sides_ref: Any, blocks_ref: Any, offsets_ref: Any, pool_ref: Any) -> None:
