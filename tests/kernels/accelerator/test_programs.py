@@ -1,4 +1,7 @@
-"""Whole programs on a GPU's or a TPU's kernels, in Pallas's interpreter, against the CPU's."""
+"""Whole programs on a GPU's or a TPU's kernels, against the CPU's.
+
+They run on the device if there is one, and otherwise in Pallas's interpreter.
+"""
 
 import json
 from functools import partial
@@ -14,9 +17,10 @@ from hloserve.hlo_tools.passes.pipeline import Pass
 from hloserve.kernels import pipeline
 from hloserve.kernels.accelerator.lower import lower_for_accelerator
 from hloserve.runtime.execution import sizing
+from hloserve.runtime.execution.pjrt import best_platform
 from hloserve.runtime.execution.session import Session
 from tests.encoders import export_own
-from tests.families import write_family
+from tests.families import FAMILIES, write_family
 from tests.models.greedy import greedy
 from tests.quick_jit import NO_LLVM_PASSES, OLD_EMITTERS, compile_sessions_with
 from tests.runtime.engine.test_images import scores
@@ -26,26 +30,33 @@ from tests.towers import write_bundle
 pytestmark = pytest.mark.slow
 
 
-def embed(bundle):
-    with LLM(bundle, platform="cpu", max_num_batched_tokens=128) as llm:
+def embed(platform, bundle):
+    with LLM(bundle, platform=platform, max_num_batched_tokens=128) as llm:
         return np.array([each.embedding for each in llm.embed(["one", "and a longer one"])])
 
 
-def score_images(bundle):
-    return np.array(scores(bundle, platform="cpu", max_num_seqs=1, num_blocks=6, max_model_len=64))
+def score_images(platform, bundle):
+    return np.array(
+        scores(bundle, platform=platform, max_num_seqs=1, num_blocks=6, max_model_len=64)
+    )
 
 
-def score_with_adapter(bundle, adapter):
-    options = {"platform": "cpu", "max_num_batched_tokens": 24, "max_num_seqs": 2, "num_blocks": 4}
-    with LLM(bundle, lora_modules={"a": adapter}, speculative="off", **options) as llm:
+def score_with_adapter(platform, bundle, adapter):
+    options = {
+        "max_num_batched_tokens": 24,
+        "max_num_seqs": 2,
+        "num_blocks": 4,
+        "speculative": "off",
+    }
+    with LLM(bundle, platform=platform, lora_modules={"a": adapter}, **options) as llm:
         params = SamplingParams(max_tokens=1, prompt_logprobs=0)
         results = llm.generate([list(range(10))] * 2, params, lora=[None, "a"])
     return np.array([[p.logprob for p in each.prompt_logprobs[1:]] for each in results])
 
 
-def score_text(bundle):
+def score_text(platform, bundle):
     options = SessionOptions(
-        platform="cpu", max_num_batched_tokens=24, max_num_seqs=1, num_blocks=4
+        platform=platform, max_num_batched_tokens=24, max_num_seqs=1, num_blocks=4
     )
     with Session(bundle, options) as session:
         return greedy(session, range(40, 90), 1)[1]
@@ -68,18 +79,22 @@ def hybrid_bundle(tmp_path_factory):
 
 
 @pytest.fixture
-def on_both(platform, unoptimized_sessions, monkeypatch, tmp_path):
-    """Gives a call's result on the CPU's kernels, and then on that platform's, interpreted."""
+def on_both(platform, request, monkeypatch, tmp_path):
+    """Gives a call's result on the CPU's kernels, and then on that platform's."""
 
     def call(function, *arguments):
-        expected = function(*arguments)
+        expected = function("cpu", *arguments)
+        if best_platform() == platform:
+            return expected, function(platform, *arguments)
         lower = partial(lower_for_accelerator, platform=platform, interpret=True)
         monkeypatch.setattr(pipeline, "_cpu_passes", lambda *_: [Pass(pipeline.KERNEL_PASS, lower)])
         monkeypatch.setattr(in_place, "pool_copies", lambda *_: [])  # the interpreter makes some
         monkeypatch.setenv("HLOSERVE_CACHE_DIR", str(tmp_path / "cache"))
         compile_sessions_with(monkeypatch, NO_LLVM_PASSES | OLD_EMITTERS)
-        return expected, function(*arguments)
+        return expected, function("cpu", *arguments)
 
+    if best_platform() != platform:
+        request.getfixturevalue("unoptimized_sessions")
     monkeypatch.setattr(sizing, "smaller_steps", lambda *_: [])  # each takes seconds to compile
     return call
 
@@ -111,3 +126,12 @@ def test_an_adapter_gives_the_cpus_answer(on_both, tmp_path, tiny_checkpoint, ti
 def test_a_hybrid_with_experts_gives_the_cpus_answer_through_the_kernels(on_both, hybrid_bundle):
     expected, actual = on_both(score_text, hybrid_bundle)
     assert 0 < np.abs(actual - expected).mean() < 0.03
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_a_device_every_family_gives_the_cpus_answer(platform, on_both, tmp_path, family):
+    if best_platform() != platform:
+        pytest.skip("the interpreter would take many minutes")
+    expected, actual = on_both(score_text, write_family(tmp_path, family))
+    print(f"mean error {np.abs(actual - expected).mean():.4f}")
+    assert 0 < np.abs(actual - expected).mean() < 0.05
