@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv. It takes Python 3.11 or newer, and a C++20 compiler.
+# Each target sets up what it needs in .venv. It takes Python 3.14 or newer, and a C++20 compiler.
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # More arguments for `hloserve serve` or pytest, such as ARGS=--port=8080 or ARGS=tests/runtime.
@@ -69,7 +69,7 @@ test-arm: $(ARM)/.python .venv/.development
 	rm -rf $(ARM)/site/hloserve && cp --recursive --dereference src/hloserve $(ARM)/site
 	$(BIN)/cmake --install $(ARM)/kernels --prefix $(ARM)/site
 	PYTHONPATH=$(ARM)/site qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu \
-	  $(ARM)/python/bin/python3.11 -m pytest --confcutdir=tests/kernels \
+	  $(ARM)/python/bin/python3.14 -m pytest --confcutdir=tests/kernels \
 	  $(or $(ARGS),$(ARM_TESTS) -k 'not baseline or int4 or int8')
 
 # Compiles for an H100, with no GPU. It needs micromamba, and 1.7 GB under $(CUDA).
@@ -93,21 +93,21 @@ format: .venv/.development
 	$(BIN)/clang-format -i $(NATIVE) $(POOL_STRESS)
 
 # Resolves everything together, then puts what `make serve` needs first. ARGS=--upgrade renews all.
-COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version=3.11 --fork-strategy=fewest \
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version=3.14 --fork-strategy=fewest \
   --generate-hashes --no-header --no-annotate pyproject.toml --group=build
 lock: .venv/.development
 	cp requirements.lock .venv/all.txt
 	$(COMPILE) --group=test --group=reference --group=tools --output-file=.venv/all.txt $(ARGS)
 	$(COMPILE) --constraint=.venv/all.txt > .venv/serve.txt
 	{ echo '# Written by `make lock`'; cat .venv/serve.txt; echo '$(DEVELOPMENT)'; \
-	  awk '/^[a-z0-9]/ { pin = $$1 } NR == FNR { served[pin]; next } !(pin in served)' \
+	  awk '/^[a-z0-9]/ { pin = $$0 } NR == FNR { served[pin]; next } !(pin in served)' \
 	    .venv/serve.txt .venv/all.txt; } > requirements.lock
 
 clean:
 	rm -rf .venv .venv-sanitized .venv-clang build dist
 
 .venv/.locked: requirements.lock
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("set PYTHON to 3.11 or newer")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 14) or sys.exit("set PYTHON to 3.14 or newer")'
 	@echo 'Installing the dependencies into .venv'
 	@$(PYTHON) -m venv --clear .venv
 	@sed '/^$(DEVELOPMENT)/q' $< | $(LOCKED) --requirement /dev/stdin
@@ -121,7 +121,7 @@ clean:
 # torch is outside the lock, so that pip may take a CPU-only build where it is offered one.
 .venv/.torch: .venv/.development
 	@echo 'Installing torch, which the tests compare with'
-	@$(BIN)/python $(INSTALL) --no-compile torch==2.13.0
+	@$(BIN)/python $(INSTALL) --no-compile torch==2.16.0
 	@touch $@
 
 .venv/.hloserve: .venv/.locked $(KERNEL_INPUTS)
@@ -134,11 +134,11 @@ $(ARM)/.python: requirements.lock | .venv/.development
 	@echo 'Installing Python and JAX for Arm'
 	@rm -rf $(ARM)
 	@micromamba create --quiet --yes --prefix $(CURDIR)/$(ARM)/python --platform linux-aarch64 \
-	  --channel conda-forge --no-pyc python=3.11
-	@$(BIN)/uv pip install --quiet --target $(ARM)/site --python-version 3.11 \
+	  --channel conda-forge --no-pyc python=3.14
+	@$(BIN)/uv pip install --quiet --target $(ARM)/site --python-version 3.14 \
 	  --python-platform aarch64-manylinux_2_31 --constraint $< --requirement pyproject.toml pytest
 	@$(BIN)/python -m compileall -q -x '/(tests?|site-packages|idlelib|lib2to3)/' \
-	  $(ARM)/python/lib/python3.11 $(addprefix $(ARM)/site/,jax jaxlib numpy _pytest)
+	  $(ARM)/python/lib/python3.14 $(addprefix $(ARM)/site/,jax jaxlib numpy _pytest)
 	@touch $@
 
 # The newest JAX that the `cuda` extra takes needs Python 3.12. Of CUDA, compiling needs only ptxas.

@@ -23,5 +23,5 @@ register_toolchains("@locked_python//:toolchain")
 # Installed only when a slow test is built.
 reference_torch(
     name = "reference_torch",
-    requirement = "torch==2.13.0",
+    requirement = "torch==2.16.0",
 )

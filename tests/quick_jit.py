@@ -13,8 +13,6 @@ from jax.extend import backend
 from jax.extend.backend import get_compile_options  # sessions use this name, which stays as it is
 
 NO_LLVM_PASSES = {"xla_backend_optimization_level": 0}
-# The older code generator takes a fifth of the time, and later releases lack it.
-OLD_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
 def compile_sessions_with(monkeypatch, options):
@@ -26,8 +24,8 @@ def compile_sessions_with(monkeypatch, options):
 def _unoptimized(*arguments, env_options_overrides=None, **settings):
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     is_runtimes = any(name.startswith("hloserve.runtime") for name in callers)
-    options = {} if is_runtimes or jax.default_backend() != "cpu" else NO_LLVM_PASSES | OLD_EMITTERS
-    options |= env_options_overrides or {}
+    options = {} if is_runtimes or jax.default_backend() != "cpu" else NO_LLVM_PASSES
+    options = options | (env_options_overrides or {})
     return get_compile_options(*arguments, env_options_overrides=options, **settings)
 
 

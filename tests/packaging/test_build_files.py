@@ -29,7 +29,7 @@ def needed(lines, python):
     return {canonicalize_name(requirement.name): requirement.specifier for requirement in applying}
 
 
-def pins(lock, python="3.11"):
+def pins(lock, python="3.14"):
     lines = re.findall(r"^([\w-]+==.*) \\$", lock, re.MULTILINE)
     return {name: str(pin).removeprefix("==") for name, pin in needed(lines, python).items()}
 
@@ -41,12 +41,12 @@ def name_of(requirement):
 @pytest.mark.parametrize(
     ("lock", "requirements"),
     [
-        (SERVING_LOCK, DEPENDENCIES + GROUPS["build"] + PYPROJECT["build-system"]["requires"]),
+        (SERVING_LOCK, DEPENDENCIES + GROUPS["build"]),
         (LOCK, [line for group in GROUPS.values() for line in group]),
     ],
     ids=["serving", "development"],
 )
-@pytest.mark.parametrize("python", ["3.11", "3.15"])
+@pytest.mark.parametrize("python", ["3.14", "3.15"])
 def test_lock_satisfies_pyproject(lock, requirements, python):
     locked = pins(lock, python)
     for line in requirements:
@@ -54,9 +54,9 @@ def test_lock_satisfies_pyproject(lock, requirements, python):
             assert name in locked and locked[name] in allowed, f"{line}: run `make lock`"
 
 
-@pytest.mark.parametrize(("python", "oldest"), [("3.11", "0.10.2"), ("3.15", "0.11.1")])
-def test_kernels_are_built_against_the_oldest_jaxlib_of_that_python(python, oldest):
-    assert needed(PYPROJECT["build-system"]["requires"], python)["jaxlib"] == f"=={oldest}"
+def test_the_kernels_are_built_against_the_oldest_jaxlib_that_is_allowed():
+    (pinned,) = needed(PYPROJECT["build-system"]["requires"], "3.14")["jaxlib"]
+    assert f">={pinned.version}" in map(str, needed(DEPENDENCIES, "3.14")["jaxlib"])
 
 
 def test_cmake_is_asked_for_a_version_that_has_command_error_is_fatal():

@@ -22,7 +22,7 @@ from hloserve.runtime.execution.session import Session
 from tests.encoders import export_own
 from tests.families import FAMILIES, write_family
 from tests.models.greedy import greedy
-from tests.quick_jit import NO_LLVM_PASSES, OLD_EMITTERS, compile_sessions_with
+from tests.quick_jit import NO_LLVM_PASSES, compile_sessions_with
 from tests.runtime.engine.test_images import scores
 from tests.serving.test_adapters import FIRST, FIRST_TERMS, write_adapter
 from tests.towers import write_bundle
@@ -90,7 +90,7 @@ def on_both(platform, request, monkeypatch, tmp_path):
         monkeypatch.setattr(pipeline, "_cpu_passes", lambda *_: [Pass(pipeline.KERNEL_PASS, lower)])
         monkeypatch.setattr(in_place, "pool_copies", lambda *_: [])  # the interpreter makes some
         monkeypatch.setenv("HLOSERVE_CACHE_DIR", str(tmp_path / "cache"))
-        compile_sessions_with(monkeypatch, NO_LLVM_PASSES | OLD_EMITTERS)
+        compile_sessions_with(monkeypatch, NO_LLVM_PASSES)
         return expected, function("cpu", *arguments)
 
     if best_platform() != platform:

@@ -165,6 +165,11 @@ def test_a_type_downloads_only_its_gguf_parts_and_tower_and_then_needs_no_networ
         resolve_bundle("org/model:F16")
 
 
+def test_a_timeout_that_means_never_still_downloads(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    assert (download_text_files("org/model") / "tokenizer.json").is_file()
+
+
 def test_pickles_are_not_downloaded(hub):
     (hub.repo / "model.safetensors").rename(hub.repo / "pytorch_model.bin")
     with pytest.raises(HloserveError, match="org/model has only pickled weights"):
