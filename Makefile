@@ -18,6 +18,7 @@ ARM := build/arm
 ARM_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,linear attention delta rowwise sampling) \
   tests/kernels/cpu/test_stored.py::test_a_matrix_keeps_its_values_and_size_and_a_row_its_bits
 CUDA := build/cuda
+CUDA_TESTS := $(wildcard $(addprefix tests/kernels/accelerator/,compile_for_h100.py test_*.py))
 # A build that exists only to be tested leaves out the instruction sets that this processor lacks.
 UNRUNNABLE = $(shell grep -qw avx_vnni /proc/cpuinfo || echo avxvnni; \
   grep -qw avx512_vnni /proc/cpuinfo || echo avx512)
@@ -72,10 +73,10 @@ test-arm: $(ARM)/.python .venv/.development
 	  $(ARM)/python/bin/python3.14 -m pytest --confcutdir=tests/kernels \
 	  $(or $(ARGS),$(ARM_TESTS) -k 'not baseline or int4 or int8')
 
-# Compiles for an H100, with no GPU. It needs micromamba, and 1.7 GB under $(CUDA).
-test-cuda: $(CUDA)/.python
-	JAX_PLATFORMS=cpu PYTHONPATH=src $(CUDA)/bin/python -m pytest \
-	  $(or $(ARGS),tests/kernels/accelerator/compile_for_h100.py)
+# With no GPU: compiles for an H100, and runs the GPU kernels in Pallas's interpreter.
+test-cuda: .venv-cuda/.hloserve
+	JAX_PLATFORMS=cpu PYTHONPATH=$(CUDA) .venv-cuda/bin/python -m pytest \
+	  $(or $(ARGS),$(CUDA_TESTS) -k 'cuda or h100')
 
 unrunnable:
 	@echo $(UNRUNNABLE)
@@ -104,7 +105,7 @@ lock: .venv/.development
 	    .venv/serve.txt .venv/all.txt; } > requirements.lock
 
 clean:
-	rm -rf .venv .venv-sanitized .venv-clang build dist
+	rm -rf .venv .venv-* build dist
 
 .venv/.locked: requirements.lock
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 14) or sys.exit("set PYTHON to 3.14 or newer")'
@@ -141,14 +142,12 @@ $(ARM)/.python: requirements.lock | .venv/.development
 	  $(ARM)/python/lib/python3.14 $(addprefix $(ARM)/site/,jax jaxlib numpy _pytest)
 	@touch $@
 
-# The newest JAX that the `cuda` extra takes needs Python 3.12. Of CUDA, compiling needs only ptxas.
-$(CUDA)/.python: pyproject.toml
+# The newest JAX that the `cuda` extra takes. Of CUDA, compiling needs only ptxas.
+$(CUDA)/.jax: requirements.lock | .venv/.development
 	@echo 'Installing JAX for CUDA'
 	@rm -rf $(CUDA)
-	@micromamba create --quiet --yes --prefix $(abspath $(CUDA)) --channel conda-forge --no-pyc \
-	  python=3.13 uv
-	@$(CUDA)/bin/uv pip install --quiet --no-cache --python $(CUDA)/bin/python \
-	  --requirement pyproject.toml 'jax[cuda12-local]==0.12.1' nvidia-cuda-nvcc-cu12==12.9.86 pytest
+	@$(BIN)/uv pip install --quiet --no-cache --no-deps --python $(BIN)/python --target $(CUDA) \
+	  $(addsuffix ==0.12.1,jax jaxlib jax-cuda12-plugin jax-cuda12-pjrt) nvidia-cuda-nvcc-cu12==12.9.86
 	@touch $@
 
 # These environments borrow all but hloserve from .venv.
@@ -156,6 +155,10 @@ DEFINE := --config-settings=cmake.define.
 SETTINGS_sanitized = $(DEFINE)SANITIZE=address,undefined $(DEFINE)WITHOUT='$(UNRUNNABLE)' \
   --config-settings=install.strip=false
 SETTINGS_clang := $(DEFINE)CMAKE_CXX_COMPILER=clang++ $(DEFINE)CMAKE_CXX_FLAGS=-Werror
+SETTINGS_cuda = $(DEFINE)WITHOUT='$(UNRUNNABLE)'
+# That JAX refuses kernels that were built with a later one's headers.
+.venv-cuda/.hloserve: private export PYTHONPATH := $(abspath $(CUDA))
+.venv-cuda/.hloserve: $(CUDA)/.jax
 .venv-%/.hloserve: .venv/.development $(KERNEL_INPUTS)
 	@echo 'Building the $* kernels'
 	@$(BIN)/python -m venv --clear --without-pip $(@D)
