@@ -29,8 +29,8 @@ def llama_cpp(file: Path, peers: Path, text: Path, count: int) -> tuple[np.ndarr
         run(peers / "bin/llama-perplexity", "-m", file, *flags, "--save-all-logits", saved.name)
         data = Path(saved.name).read_bytes()
     ids = np.frombuffer(data, np.int32, count * CHUNK, 20).reshape(-1, CHUNK)
-    rows = np.frombuffer(data, np.uint16, offset=20 + ids.nbytes)
-    rows = rows.reshape(count * (CHUNK // 2 - 1), -1)
+    words = np.frombuffer(data, np.uint16, offset=20 + ids.nbytes)
+    rows = words.reshape(count * (CHUNK // 2 - 1), -1)
     scale, least = rows[:, :4].view(np.float32).T[..., None]
     return ids, rows[:, 4:] * scale + least
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,6 @@ from hloserve.models.resolve import resolve_bundle
 from hloserve.runtime import Engine, EngineOptions, Request, SamplingParams, Session
 from hloserve.runtime.requests.outputs import Output, TokenLogprobs
 
-T = TypeVar("T")
 ROUNDS = 3
 CROWD = 16
 NO_CACHE = EngineOptions(enable_prefix_caching=False)
@@ -159,7 +158,7 @@ def run_transformers(checkpoint: Path, load: Load, text: list[int]) -> tuple[str
         return device, measure_speed(generate, load), list(zip(own, best, strict=True))
 
 
-def in_new_process(run: Callable[..., T], *arguments: Any) -> T:
+def in_new_process[T](run: Callable[..., T], *arguments: Any) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(run, *arguments).result()
 

@@ -9,7 +9,7 @@ from typing import Any
 from tests.serving.processes import KEY
 
 
-async def post(port: int, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
+async def post(port: int, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
     """Yields a reply's JSON, or each of its events. Closing it disconnects."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=2**24)
     try:

@@ -31,7 +31,7 @@ def run(values: flags.FlagValues) -> None:
     print(f"Wrote the bundle {values.output}")
 
 
-def _calibrate(values: flags.FlagValues, options: SessionOptions) -> "Refit | None":
+def _calibrate(values: flags.FlagValues, options: SessionOptions) -> Refit | None:
     """On the cache's own bundle, so that an export and a server share the work."""
     if not options.calibrates:
         return None

@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from hloserve.common.errors import HloserveError
 from hloserve.common.locks import locked
@@ -25,7 +25,6 @@ DEFAULT_MAX_GB = 50
 _RECORD, _USE_LOCK, _BUILD_LOCK = ".hloserve-entry", ".hloserve-lock", ".hloserve-build"
 
 Record = dict[str, Any]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,11 @@ class Holder(ExitStack):
         self._folders: set[Path] = set()
 
     @staticmethod
-    def current() -> "Holder":
+    def current() -> Holder:
         """The one whose `load` is running, or else one that lasts as long as the process."""
         return loads[-1][0] if (loads := _loads.get()) else _process_holder
 
-    def load(self, read: Callable[[], T]) -> T:
+    def load[T](self, read: Callable[[], T]) -> T:
         """Holds each entry that `read` asks for. If one proves damaged, `read` gets it anew."""
         rebuilt: set[Path] = set()
         while True:

@@ -43,7 +43,7 @@ def find_program(bundle: Path) -> tuple[Path, Manifest]:
     return bundle / found[0], manifest
 
 
-def read_image_layout(bundle: Path) -> "ImageLayout | None":
+def read_image_layout(bundle: Path) -> ImageLayout | None:
     if not (bundle / IMAGE_LAYOUT_FILE).exists():
         return None
     from hloserve.hlo_tools.image_layout import ImageLayout  # a model for text needs no pydantic

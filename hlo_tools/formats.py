@@ -110,7 +110,7 @@ class Quantized:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: Array) -> "Quantized":
+    def __getitem__(self, index: Array) -> Quantized:
         return Quantized(self.rows[index], self.format)
 
     def astype(self, dtype: Any) -> Array:

@@ -26,7 +26,7 @@ class Form:
     axes: tuple[str, ...]
 
     @classmethod
-    def parse(cls, text: str) -> "Form":
+    def parse(cls, text: str) -> Form:
         name, kind, *axes = text.replace(":", "").split()
         return cls(name, kind, tuple(axes))
 
@@ -69,7 +69,7 @@ class Op(enum.StrEnum):
         operands: str = "",
         result: str = "",
         shards: Mapping[Shard, str] = {},
-    ) -> "Op":
+    ) -> Op:
         op = str.__new__(cls, body.__name__)
         op._value_, op.body, op.shards = body.__name__, body, shards
         op.operands = tuple(map(Form.parse, operands.split(", ")))
@@ -170,7 +170,7 @@ class Op(enum.StrEnum):
     )
 
     @classmethod
-    def named(cls, name: str) -> "Op":
+    def named(cls, name: str) -> Op:
         return cls[name.upper()]
 
     @property
@@ -251,7 +251,7 @@ class Mark:
         )
 
     @classmethod
-    def from_json(cls, text: str) -> "Mark":
+    def from_json(cls, text: str) -> Mark:
         fields = json.loads(text)
         formats = dict(fields.pop("formats", {}))
         return cls(Op.named(fields.pop("op")), Shard(fields.pop("shard")), fields, formats)

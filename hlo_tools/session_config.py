@@ -80,7 +80,7 @@ class SessionConfig:
         program: Program,
         options: SessionOptions | None = None,
         kv_budget_bytes: int | None = None,
-    ) -> "SessionConfig":
+    ) -> SessionConfig:
         """Raises with every violation. A pool that nobody sized stays within `kv_budget_bytes`."""
         options = options or SessionOptions()
         found = scan(program.signature, program.weights)
@@ -139,9 +139,7 @@ class SessionConfig:
         )
 
     @classmethod
-    def _for_encoder(
-        cls, program: Program, found: Scan, options: SessionOptions
-    ) -> "SessionConfig":
+    def _for_encoder(cls, program: Program, found: Scan, options: SessionOptions) -> SessionConfig:
         for name in _ONLY_FOR_DECODERS:
             if getattr(options, name) != getattr(SessionOptions, name):
                 raise HloserveError(

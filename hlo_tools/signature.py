@@ -39,7 +39,7 @@ class TensorType:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
     @classmethod
-    def of(cls, array: Any) -> "TensorType":
+    def of(cls, array: Any) -> TensorType:
         name = next((name for name, dtype in DTYPES.items() if dtype == array.dtype), None)
         return cls(name or str(array.dtype), tuple(array.shape))
 
@@ -67,7 +67,7 @@ class Signature:
     stored_bits: int | None = None  # of most codes, if weights are stored quantised
 
     @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> "Signature":
+    def from_dict(cls, fields: Mapping[str, Any]) -> Signature:
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
 
         def read(tensor: Mapping[str, Any]) -> TensorType:

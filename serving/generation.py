@@ -25,7 +25,7 @@ Lora = str | Sequence[str | None] | None  # a name in `lora_modules`, or none fo
 
 
 class Generation:
-    def __init__(self, session: "Session", engine: "Engine", jobs: JobBuilder) -> None:
+    def __init__(self, session: Session, engine: Engine, jobs: JobBuilder) -> None:
         self.session, self.engine, self._jobs, self._wakeups = session, engine, jobs, Wakeups()
 
     def build(

@@ -38,7 +38,7 @@ class JobBuilder:
         max_model_len: int,
         max_tokens: int | None,
         pool_tokens: int,
-        image_layout: "ImageLayout | None" = None,
+        image_layout: ImageLayout | None = None,
         image_options: ImageOptions | None = None,
     ) -> None:
         self.model = model
@@ -158,7 +158,7 @@ class JobBuilder:
         token_ids, tiles = place_tiles(marked, tokenizer.token_id(layout.token), images)
         return token_ids, reply, tiles
 
-    def _compile_template(self, name: str) -> "ChatTemplate":
+    def _compile_template(self, name: str) -> ChatTemplate:
         from hloserve.serving.prompt.chat_template import ChatTemplate
 
         if name not in self.model.templates:
@@ -233,7 +233,7 @@ class JobBuilder:
                     self.model.tokenizer, self.vocab_size, self._eos_ids, control_ids
                 )
 
-        def compile_start() -> tuple["Matcher", object]:
+        def compile_start() -> tuple[Matcher, object]:
             structure = None if asked is None else StructuredOutputs.of(asked)
             start = self._grammars[control_ids].compile_reply(structure, reply, preparation)
             return start, (asked, tools)  # keeps their ids

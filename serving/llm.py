@@ -39,7 +39,7 @@ class LLM:
         *,
         revision: str | None = None,
         chat_template: str | os.PathLike[str] | None = None,
-        lora_modules: "Modules" = (),
+        lora_modules: Modules = (),
         **options: Any,
     ) -> None:
         if lora_modules:
@@ -71,11 +71,11 @@ class LLM:
         return [adapter.name for adapter in self.session_options.lora_modules]
 
     @property
-    def session(self) -> "Session":
+    def session(self) -> Session:
         return self.generation().session
 
     @property
-    def engine(self) -> "Engine":
+    def engine(self) -> Engine:
         return self.generation().engine
 
     def generation(self) -> Generation:

@@ -66,7 +66,7 @@ class Pending:
 
 
 class Retrieval:
-    def __init__(self, encoder: "Encoder", inputs: EncoderInput) -> None:
+    def __init__(self, encoder: Encoder, inputs: EncoderInput) -> None:
         self._encoder, self._inputs, self._config = encoder, inputs, encoder.config
 
     def embed(
@@ -84,7 +84,10 @@ class Retrieval:
             raise HloserveError(f"dimensions is {dimensions!r:.40}; it must be from 1 to {size:,}")
         tokens = self._encode(zip(as_texts(texts)), prompt_name, truncate, preparation)
         is_cut = dimensions not in (None, size)
-        finish = (lambda rows: _unit(rows[:, :dimensions])) if is_cut else np.asarray
+
+        def finish(rows: np.ndarray) -> np.ndarray:
+            return _unit(rows[:, :dimensions]) if is_cut else rows
+
         return self._submit(tokens, [each.ids for each in tokens], finish, preparation)
 
     def score(

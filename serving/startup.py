@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 class Started:
     bundle: Path
     options: SessionOptions  # with the platform and all else that the session chose
-    runner: "Runner"
+    runner: Runner
     jobs: JobBuilder
     work: Generation | Retrieval
     resources: ExitStack

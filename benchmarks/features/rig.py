@@ -25,9 +25,9 @@ class Load(Protocol):
     @property
     def ways(self) -> Collection[str]: ...
 
-    def warm_up(self, rig: "Rig", way: str) -> None: ...
+    def warm_up(self, rig: Rig, way: str) -> None: ...
 
-    def prepare(self, rig: "Rig", way: str) -> Run:
+    def prepare(self, rig: Rig, way: str) -> Run:
         """Does all that is not timed."""
 
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import pydantic
 
@@ -15,8 +15,6 @@ from hloserve.serving.server.bodies import describe_errors
 from hloserve.serving.server.generation.schemas import GenerationRequest
 from hloserve.serving.server.openai.schemas import ChatRequest, CompletionRequest
 from hloserve.serving.server.retrieval.schemas import REQUESTS, EmbeddingRequest, RetrievalRequest
-
-R = TypeVar("R", bound=pydantic.BaseModel)
 
 
 class TextRequest(CompletionRequest):
@@ -76,7 +74,7 @@ def read_retrieval(line: Mapping[str, Any], llm: LLM) -> RetrievalRequest | None
     return _validated(EmbeddingRequest, own | {"input": body["prompt"]})
 
 
-def _validated(kind: type[R], fields: Mapping[str, Any]) -> R:
+def _validated[R: pydantic.BaseModel](kind: type[R], fields: Mapping[str, Any]) -> R:
     try:
         return kind.model_validate(fields)
     except pydantic.ValidationError as error:

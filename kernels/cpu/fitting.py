@@ -95,9 +95,7 @@ class Matmul:
         return x
 
 
-def watch(
-    library: Library, packed: np.ndarray, step: Callable[[], object]
-) -> Generator[Matmul, None, None]:
+def watch(library: Library, packed: np.ndarray, step: Callable[[], object]) -> Generator[Matmul]:
     """Runs `step`, which waits before each matmul on `packed` until the next one is asked for.
 
     The step has its own thread, so that an error or a signal never has to pass through XLA.

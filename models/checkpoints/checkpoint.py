@@ -112,7 +112,7 @@ class Checkpoint:
                 for part, view in (rule or {}).items():
                     try:
                         tensors[re.sub(pattern, part, name)] = rearranged(tensor, view)
-                    except (ValueError, IndexError):
+                    except ValueError, IndexError:
                         raise self._misfit(
                             stored, whole, f"which does not fit its {self._settings}"
                         ) from None

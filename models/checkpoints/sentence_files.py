@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, RootModel
 
@@ -22,7 +22,6 @@ from hloserve.models.checkpoints.layout import (
 )
 from hloserve.models.layers.fields import Size, validated
 
-S = TypeVar("S", bound=BaseModel)
 ACTIVATIONS = ("Identity", "Sigmoid", "Tanh", "ReLU", "GELU")
 _MODES = {"cls": "first", "mean": "mean", "lasttoken": "last"}
 _OLD_MODES = {"cls_token": "cls", "mean_tokens": "mean"}
@@ -172,13 +171,13 @@ def _entries(folder: Path) -> list[_Entry]:
     text = read_text(path)
     try:
         return RootModel[list[_Entry]].model_validate(json.loads(text)).root
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise HloserveError(
             f"{path} must list objects, each with a type and a path such as 1_Pooling; restore it"
         ) from None
 
 
-def _checked(kind: type[S], fields: Mapping[str, Any], path: Path) -> S:
+def _checked[S: BaseModel](kind: type[S], fields: Mapping[str, Any], path: Path) -> S:
     try:
         return validated(kind, fields)
     except HloserveError as error:

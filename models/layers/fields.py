@@ -1,7 +1,7 @@
 """Reads settings into a pydantic class, with errors that name the field."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -13,10 +13,11 @@ Size = Annotated[int, Field(gt=0, lt=2**31)]
 Depth = Annotated[int, Field(gt=0, le=MAX_LAYERS)]
 Count = Annotated[int, Field(ge=0, le=4096)]  # of experts, or of layers of some kind
 Factor = Annotated[float, Field(gt=0, lt=2**31)]
-Fields = TypeVar("Fields", bound=BaseModel)
 
 
-def validated(kind: type[Fields], fields: Mapping[str, Any], context: str = "") -> Fields:
+def validated[Fields: BaseModel](
+    kind: type[Fields], fields: Mapping[str, Any], context: str = ""
+) -> Fields:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from hloserve.hlo_tools.contract import CacheKind
 from hloserve.runtime.decoding.state import ChoiceState
@@ -12,8 +12,6 @@ from hloserve.runtime.execution.batch import BatchRow
 from hloserve.runtime.requests.outputs import TokenLogprobs
 from hloserve.runtime.sampling.sampler import Draw, Query, Sampler
 from hloserve.runtime.scheduling.sequence import Chunk
-
-T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -126,7 +124,7 @@ def accept_draws(
     return [work for work in continuing if not work.choice.finish_reason]
 
 
-def _call_hooks(choice: ChoiceState, call: Callable[[int], T], argument: int) -> T | None:
+def _call_hooks[T](choice: ChoiceState, call: Callable[[int], T], argument: int) -> T | None:
     """A request's own code fails only that request, and its time is charged to it."""
     start_s = time.perf_counter()
     try:

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 class EngineCore:
     def __init__(
         self,
-        session: "Session",
+        session: Session,
         options: EngineOptions,
         sampler: Sampler,
         drafting: Drafting | None,

@@ -20,9 +20,7 @@ if TYPE_CHECKING:
     from hloserve.runtime.execution.session import Session
 
 
-def make_drafting(
-    session: "Session", options: EngineOptions, may_overlap: bool
-) -> "Drafting | None":
+def make_drafting(session: Session, options: EngineOptions, may_overlap: bool) -> Drafting | None:
     mode = options.speculative
     # Where a step's size can change a bit, so could a draft; and drafts would end the overlap.
     is_auto = mode == "auto" and session.same_bits and not may_overlap

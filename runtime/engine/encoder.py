@@ -37,7 +37,7 @@ class _Call:
 class Encoder(Runner):
     """Calls take turns, a text at a time, so that a query never waits for a whole corpus."""
 
-    def __init__(self, session: "EncoderSession") -> None:
+    def __init__(self, session: EncoderSession) -> None:
         super().__init__(session.config)
         self._session = session
         # On the CPU, a larger step is no faster, and others would wait for it.

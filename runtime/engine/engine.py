@@ -39,7 +39,7 @@ class Engine(Runner):
 
     def __init__(
         self,
-        session: "Session",
+        session: Session,
         options: EngineOptions | None = None,
         sampler: Sampler | None = None,
     ) -> None:

@@ -23,7 +23,7 @@ CACHE_BYTES = 256 << 20  # of features
 AHEAD_TOKENS = 2048  # of a prompt, whose tiles it waits for together, and then holds
 
 
-def checked_tiles(request: Request, session: "Session") -> tuple[Tile, ...]:
+def checked_tiles(request: Request, session: Session) -> tuple[Tile, ...]:
     """The request's tiles, as this model computes them. Raises if it cannot."""
     layout, config = session.image_layout, session.config
     if not request.tiles:

@@ -45,7 +45,7 @@ class KVMover:
 
     def __init__(
         self,
-        session: "Session",
+        session: Session,
         options: EngineOptions,
         keepers: Sequence[Keeper],
         counts: Counter[str],

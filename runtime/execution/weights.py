@@ -42,7 +42,7 @@ def load_weights(
         axis = parameter.shard_axis
         if parameter.name == PACKED_WEIGHTS:  # which also spans the room that was not needed
             parts, axis = [np.asarray(part.base) for part in parts], 0
-        on_devices = list(map(jax.device_put, parts, devices.all))
+        on_devices = list(map(jax.device_put, parts, devices.all, strict=True))
         arrays[parameter.name or ""] = devices.join(on_devices, axis)
     return arrays, size_bytes
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +16,6 @@ import numpy as np
 from hloserve.common.errors import HloserveError
 from hloserve.runtime.kv.buffers import BufferSpec, DeviceBufferRef
 
-T = TypeVar("T")
 Layers = list[np.ndarray]  # one uint8 array [blocks, slice_byte_size] a layer
 
 
@@ -84,12 +83,12 @@ class DevicePool:
         self._helper = ThreadPoolExecutor(1, "hloserve-kv-fill")
         self._filled = np.zeros(self.num_blocks, bool)  # by a scatter
 
-    def step(self, run: Callable[[list[jax.Array]], tuple[list[jax.Array], T]]) -> T:
+    def step[T](self, run: Callable[[list[jax.Array]], tuple[list[jax.Array], T]]) -> T:
         with self._lock:
             self._run_queue()
             return self._donate(run)
 
-    def submit(self, operation: Callable[[], T]) -> Future[T]:
+    def submit[T](self, operation: Callable[[], T]) -> Future[T]:
         """Queues `operation`. It runs before any step that is asked for later."""
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
@@ -97,7 +96,7 @@ class DevicePool:
         self._worker.submit(self.flush)
         return future
 
-    def call(self, operation: Callable[[], T]) -> T:
+    def call[T](self, operation: Callable[[], T]) -> T:
         """Like `submit(operation).result()`, but on this thread if the pool is free."""
         if not self._lock.acquire(blocking=False):
             return self.submit(operation).result()
@@ -178,7 +177,7 @@ class DevicePool:
             successors[index] = _scatter(array, padded, rows, len(group.ids), array.sharding)
         return successors, None
 
-    def _donate(self, run: Callable[[list[jax.Array]], tuple[list[jax.Array], T]]) -> T:
+    def _donate[T](self, run: Callable[[list[jax.Array]], tuple[list[jax.Array], T]]) -> T:
         arrays = [ref.take() for ref in self.refs]
         first = arrays[0]
         try:
@@ -201,7 +200,7 @@ class DevicePool:
     def _host_views(self, group: Group) -> Layers:
         """Unlike `np.asarray`, a view over the raw pointer does not defeat the next donation."""
         arrays = [ref.array for ref in self.refs]
-        if not self._viewed or any(map(operator.is_not, arrays, self._viewed)):
+        if not self._viewed or any(map(operator.is_not, arrays, self._viewed, strict=True)):
             self._viewed, self._views = [], []
             for array, size in zip(arrays, self.slice_byte_size, strict=True):
                 pointer = array.block_until_ready().unsafe_buffer_pointer()

@@ -46,7 +46,7 @@ class Lease:
         return {**asdict(self), "signature": self._signature(signer)}
 
     @classmethod
-    def from_json(cls, untrusted: object, signer: Signer) -> "Lease":
+    def from_json(cls, untrusted: object, signer: Signer) -> Lease:
         types = {field.name: field.type for field in fields(cls)} | {"signature": str}
         if not isinstance(untrusted, Mapping) or not all(
             _is_plain(untrusted.get(name), kind) for name, kind in types.items()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -20,7 +20,6 @@ from hloserve.runtime.kv.device_pool import DevicePool, Group, Layers
 from hloserve.runtime.kv.lease import Grant, Lease, Signer, TransferError
 from hloserve.runtime.kv.transfer import BlockServer, read_blocks
 
-T = TypeVar("T")
 MAX_PARALLEL_COPIES = 16
 
 
@@ -102,7 +101,7 @@ class KVCacheManager:
         with self._lock:
             return frozenset(self._pins)
 
-    def step(self, run: Callable[[list[jax.Array]], tuple[list[jax.Array], T]]) -> T:
+    def step[T](self, run: Callable[[list[jax.Array]], tuple[list[jax.Array], T]]) -> T:
         """Gives `run` the buffers to donate. It returns their successors, and its own result."""
         self._check_open()
         return self._pool.step(run)

@@ -71,7 +71,8 @@ class Tiers:
                     copy, used = copies.popleft()
                     copy.result()
                     staging = used if used.shape == staging.shape else staging
-                fetched = map(self._fetch, sources[num_read : num_read + len(batch)], staging)
+                wanted = sources[num_read : num_read + len(batch)]
+                fetched = map(self._fetch, wanted, staging, strict=False)
                 if count := sum(1 for _ in takewhile(bool, fetched)):
                     layers = np.split(
                         staging[:count], np.cumsum(group.slice_byte_size)[:-1], axis=1

@@ -96,7 +96,7 @@ class BlockServer:
         finally:
             self._slots.release()
 
-    def _answer(self, channel: "_Channel") -> None:
+    def _answer(self, channel: _Channel) -> None:
         nonce = os.urandom(NONCE_BYTES)
         channel.send(GREETING + nonce)
         message = channel.receive(REQUEST.size + SIGNATURE_BYTES)
@@ -138,7 +138,7 @@ def read_blocks(
         raise TransferError(f"the read from {lease.address} failed: {error}") from error
 
 
-def _ask(channel: "_Channel", lease: Lease, skip: int, signer: Signer) -> None:
+def _ask(channel: _Channel, lease: Lease, skip: int, signer: Signer) -> None:
     greeting = channel.receive(len(GREETING) + NONCE_BYTES)
     if not greeting.startswith(GREETING):
         raise TransferError(f"{lease.address} does not speak this version of the KV protocol")
@@ -155,7 +155,7 @@ def _ask(channel: "_Channel", lease: Lease, skip: int, signer: Signer) -> None:
 # A busy one gives a turn only once a step, so each turn moves all that it can.
 
 
-def _send_blocks(channel: "_Channel", block_ids: Sequence[int], pool: DevicePool) -> None:
+def _send_blocks(channel: _Channel, block_ids: Sequence[int], pool: DevicePool) -> None:
     batches, reused_staging = deque(_split(block_ids, pool)), cache(Group.staging)
 
     def gather_rest() -> deque[Callable[[], Staging]]:
@@ -171,7 +171,7 @@ def _send_blocks(channel: "_Channel", block_ids: Sequence[int], pool: DevicePool
         channel.send(rest.popleft()().buffer.data)
 
 
-def _receive_blocks(channel: "_Channel", block_ids: Sequence[int], pool: DevicePool) -> None:
+def _receive_blocks(channel: _Channel, block_ids: Sequence[int], pool: DevicePool) -> None:
     arrived: list[tuple[np.ndarray, Layers]] = []
     reused_staging = cache(Group.staging)
 

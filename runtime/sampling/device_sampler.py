@@ -47,7 +47,7 @@ class DeviceSampler:
     The only shapes are those of the session's logits, and the constructor compiles them all.
     """
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         self._length = session.config.max_num_logits
         with ThreadPoolExecutor() as pool:
             list(pool.map(self._compile, session.blank_logits()))
@@ -81,7 +81,7 @@ class DeviceSampler:
         return Drawn(stages.pick(scores, settings, self._length), None)
 
 
-def default_sampler(session: "Session") -> Sampler:
+def default_sampler(session: Session) -> Sampler:
     return HostSampler() if session.platform == "cpu" else DeviceSampler(session)
 
 

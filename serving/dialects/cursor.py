@@ -7,10 +7,8 @@ depends on where the text was cut. Nothing is read twice, so the cost is linear 
 import functools
 import re
 from collections.abc import Callable, Generator
-from typing import TypeVar
 
-T = TypeVar("T")
-Reading = Generator[None, None, T]
+type Reading[T] = Generator[None, None, T]
 
 
 class Unreadable(ValueError):

@@ -178,13 +178,13 @@ class CallForm:
     is_single: bool = False  # a turn has one call, so a grammar allows no more
     marks: tuple[str, ...] = ()  # framing that is dropped from the answer; it may hold `{name}`
     headers: tuple[str, ...] = ()  # the same, but only before the answer
-    variants: tuple["CallForm", ...] = ()  # what the same models also write
+    variants: tuple[CallForm, ...] = ()  # what the same models also write
 
-    def also(self, **changes: Any) -> "CallForm":
+    def also(self, **changes: Any) -> CallForm:
         return replace(self, variants=(*self.variants, replace(self, variants=(), **changes)))
 
     @property
-    def spellings(self) -> tuple["CallForm", ...]:
+    def spellings(self) -> tuple[CallForm, ...]:
         return (self, *self.variants)
 
     @property

@@ -58,7 +58,7 @@ def read_literal(cursor: Cursor, syntax: Literals, may_stay_open: bool = False) 
             raise Unreadable
     try:
         return json.loads(" ".join(tokens), strict=False)  # a raw newline in a string is mended
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise Unreadable from None
 
 

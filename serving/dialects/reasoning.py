@@ -15,7 +15,7 @@ class Thinking(enum.Enum):
     OVER = enum.auto()
 
     @classmethod
-    def after(cls, prompt: str, form: ThoughtForm | None) -> "Thinking":
+    def after(cls, prompt: str, form: ThoughtForm | None) -> Thinking:
         end = prompt.rstrip()
         if form is None or end.endswith(form.closing):
             return cls.OVER

@@ -26,7 +26,7 @@ class Matcher:
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self._matcher = matcher
 
-    def fork(self) -> "Matcher":
+    def fork(self) -> Matcher:
         return Matcher(self._matcher.deep_copy())
 
     def allowed_tokens(self) -> np.ndarray:

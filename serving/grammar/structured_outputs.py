@@ -35,7 +35,7 @@ class StructuredOutputs:
                 raise HloserveError(f"structured_outputs.{name} must be {kinds.get(name, 'text')}")
 
     @classmethod
-    def of(cls, value: Any) -> "StructuredOutputs":
+    def of(cls, value: Any) -> StructuredOutputs:
         """Takes an instance, a mapping of its fields, or a pydantic class."""
         if isinstance(value, cls):
             return value

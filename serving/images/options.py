@@ -32,7 +32,7 @@ class ImageOptions:
                 f"max_image_tokens is {most!r}; it must be from 1 to {MAX_IMAGE_TOKENS:,}"
             )
 
-    def check(self, layout: "ImageLayout | None") -> None:
+    def check(self, layout: ImageLayout | None) -> None:
         """Raises unless they suit a model with that layout, or none."""
         for name in ("max_image_tokens", "allowed_media_domains"):
             if layout is None and getattr(self, name):

@@ -73,7 +73,7 @@ def _explained() -> Iterator[None]:
         yield
     except Image.UnidentifiedImageError:
         raise HloserveError("it is not an image in JPEG, PNG, WebP, GIF or BMP") from None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+    except Image.DecompressionBombError, Image.DecompressionBombWarning:
         raise _too_large("too many pixels") from None
     except Exception as error:  # each decoder has errors of its own
         raise HloserveError(f"it is truncated or damaged ({error!s:.100})") from None

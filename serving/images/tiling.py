@@ -24,7 +24,7 @@ class Tiling:
     tile: Size  # of each part, and of the whole image after them
 
     @classmethod
-    def of(cls, layout: ImageLayout, size: Size, most_tokens: int | None) -> "Tiling":
+    def of(cls, layout: ImageLayout, size: Size, most_tokens: int | None) -> Tiling:
         """`most_tokens` holds as far as the layout allows."""
         side = layout.tile_size
         if layout.fit == "bounded":

@@ -97,7 +97,7 @@ class EncoderInput:
         shared = takewhile(lambda ids: ids[0] == ids[1], zip(first, second, strict=False))
         return [token_id for token_id, _ in shared][::-1]
 
-    def _compile_template(self) -> "ChatTemplate":
+    def _compile_template(self) -> ChatTemplate:
         from hloserve.serving.prompt.chat_template import ChatTemplate
 
         if "default" not in self._model.templates:

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class NewGrammar(Exception):
@@ -24,7 +22,7 @@ class Preparation:
         self._wanted: Future[None] = Future()
         self._shared: dict[Hashable, Any] = {}
 
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+    def once[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """What the request's prompts share."""
         if key not in self._shared:
             self._shared[key] = make()
@@ -49,7 +47,7 @@ class Lanes:
         self._quick, self._large = ThreadPoolExecutor(32), ThreadPoolExecutor(2)
         self._compiling, self._images = ThreadPoolExecutor(2), ThreadPoolExecutor(4)
 
-    async def run(self, work: Callable[[Preparation], T], is_large: bool = False) -> T:
+    async def run[T](self, work: Callable[[Preparation], T], is_large: bool = False) -> T:
         """Cancelling this abandons the work. On a slower lane, `work` starts over."""
         import asyncio  # a blocking caller need not wait for this import
 

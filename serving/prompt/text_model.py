@@ -29,7 +29,7 @@ class TextModel:
     control_ids: frozenset[int]  # the special tokens that are not text
 
     @classmethod
-    def load(cls, folder: Path, chat_template: Path | None = None) -> "TextModel":
+    def load(cls, folder: Path, chat_template: Path | None = None) -> TextModel:
         """`chat_template` is a Jinja file that replaces the bundle's own."""
         tokenizer = Tokenizer(folder)
         path = folder / "generation_config.json"

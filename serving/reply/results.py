@@ -16,7 +16,7 @@ class Logprob:
     token: str
     bytes: bytes
     logprob: float
-    top: tuple["Logprob", ...] = ()  # the likeliest tokens at this position, best first
+    top: tuple[Logprob, ...] = ()  # the likeliest tokens at this position, best first
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ class Result(Choice):
     choices: tuple[Choice, ...] = field(default=(), repr=False)
 
     @classmethod
-    def of(cls, prompt_token_ids: Sequence[int], choices: Iterable[Choice]) -> "Result":
+    def of(cls, prompt_token_ids: Sequence[int], choices: Iterable[Choice]) -> Result:
         ordered = tuple(sorted(choices, key=lambda choice: choice.index))
         first = {name: getattr(ordered[0], name) for name in Choice.__dataclass_fields__}
         return cls(**first, prompt_token_ids=tuple(prompt_token_ids), choices=ordered)

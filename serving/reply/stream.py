@@ -30,7 +30,7 @@ class Stream:
 
     def __init__(
         self,
-        engine: "Engine",
+        engine: Engine,
         wakeups: Wakeups,
         jobs: Sequence[Job],
         whole: bool,
@@ -103,7 +103,7 @@ class Stream:
         for choice in choices:
             groups[choice.prompt_index].append(choice)
         prompts = (job.request.prompt_token_ids for job in self.jobs)
-        return list(map(Result.of, prompts, groups))
+        return list(map(Result.of, prompts, groups, strict=True))
 
     def _receive(self, prompt_index: int, output: Output) -> None:
         if self._observer:

@@ -15,7 +15,7 @@ class Wakeups:
         self._lock = threading.Lock()
         self._pending: dict[AbstractEventLoop, list[Callable[[], None]]] = {}
 
-    def post(self, loop: "AbstractEventLoop", call: Callable[[], None]) -> None:
+    def post(self, loop: AbstractEventLoop, call: Callable[[], None]) -> None:
         with self._lock:
             calls = self._pending.setdefault(loop, [])
             calls.append(call)
@@ -26,7 +26,7 @@ class Wakeups:
         except RuntimeError:  # the loop has closed, so nobody is waiting
             del self._pending[loop]
 
-    def _run(self, loop: "AbstractEventLoop") -> None:
+    def _run(self, loop: AbstractEventLoop) -> None:
         with self._lock:
             calls = self._pending.pop(loop)
         for call in calls:

@@ -4,7 +4,7 @@ import asyncio
 import hmac
 from collections.abc import Callable, Collection, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pydantic_core
@@ -18,8 +18,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hloserve.serving.limits import MAX_BODY_BYTES, MAX_BODY_STRUCTURES, MAX_BODY_VALUES
 from hloserve.serving.server.errors import CLIENT_LEFT
-
-T = TypeVar("T")
 
 
 class RequireKey:
@@ -103,7 +101,7 @@ class GuardedRoute(APIRoute):
         return guarded
 
 
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T | None:
+async def while_connected[T](receive: Receive, work: Coroutine[Any, Any, T]) -> T | None:
     """Cancels `work`, and returns `None`, if the client leaves. The body must have been read."""
 
     async def cancel_on_disconnect() -> None:

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, drain_s: int, engine: "Runner") -> None:
+    def __init__(self, config: uvicorn.Config, drain_s: int, engine: Runner) -> None:
         super().__init__(config)
         self._drain_s = drain_s
         self._engine = engine
@@ -55,7 +55,7 @@ class Listener:
         self.is_loopback = ipaddress.ip_address(bound).is_loopback
         self.url = f"http://[{bound}]:{port}" if ":" in bound else f"http://{bound}:{port}"
 
-    def serve(self, app: ASGIApp, drain_s: int, engine: "Runner") -> None:
+    def serve(self, app: ASGIApp, drain_s: int, engine: Runner) -> None:
         """Serves until `engine` dies, or SIGTERM or SIGINT. Then open requests get `drain_s`."""
         config = uvicorn.Config(
             app,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
@@ -20,8 +19,6 @@ from hloserve.serving.server.errors import CodedError
 from hloserve.serving.server.guards import Admission, json_reply
 from hloserve.serving.server.metrics import Metrics
 
-T = TypeVar("T")
-
 _BUSY_LOAD, _BUSY_PAUSE_S = 8, 0.05
 _LARGE_BODY_BYTES = 2**16
 
@@ -38,7 +35,7 @@ class Service:
         if shared := set(self.llm.lora_names) & set(self.model_names):
             raise HloserveError(f"{min(shared)} names both the model and an adapter; rename one")
 
-    async def prepare(self, work: Callable[[Preparation], T], request: Request) -> T:
+    async def prepare[T](self, work: Callable[[Preparation], T], request: Request) -> T:
         """Runs `work` on a thread that suits the body's size."""
         return await self.llm.lanes.run(work, len(await request.body()) > _LARGE_BODY_BYTES)
 

@@ -12,9 +12,9 @@ class _Prefix:
 
     length: int
     stops: Sequence[str]  # those that it starts
-    shorter: "_Prefix | None" = None  # the next longest such end
+    shorter: _Prefix | None = None  # the next longest such end
     found: str | None = None  # the longest stop string that ends here
-    after: dict[str, "_Prefix"] = field(default_factory=dict)
+    after: dict[str, _Prefix] = field(default_factory=dict)
 
 
 class StopStrings:

@@ -5,10 +5,10 @@ from functools import partial, reduce
 from typing import Any
 
 import jax
+import jax.experimental.pallas.triton as triton
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
 from hloserve.hlo_tools.reference_attention import saturate
 from hloserve.hlo_tools.signature import TensorType
@@ -36,7 +36,7 @@ class Tiling:
     num_warps: int
 
     @classmethod
-    def choose(cls, q: Array, pool: Array, num_requests: int, value_size: int) -> "Tiling":
+    def choose(cls, q: Array, pool: Array, num_requests: int, value_size: int) -> Tiling:
         (tokens, heads, head_dim), (_, _, sides, kv_heads, _) = q.shape, pool.shape
         group, width = heads // kv_heads, side_for(value_size)
         most_rows = max(min(64, 8192 // width), MIN_SIDE)
@@ -161,7 +161,7 @@ def _attend(
             return triton.load(pool_ref.at[where], mask=mask, other=0.0)
 
         k = [load(0, *piece) for piece in pieces]
-        dots = reduce(jnp.add, map(dot_rows, queries, k))
+        dots = reduce(jnp.add, map(dot_rows, queries, k, strict=True))
         v = k[0] if sides == 1 else load(1, *pieces[0])
         return scoring.add(state, dots, scoring.sees(first + tokens, latest, keys[None, :]), v)
 

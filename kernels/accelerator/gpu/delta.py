@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.experimental.pallas.triton as triton
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
 from hloserve.kernels.accelerator.delta import Step
 from hloserve.kernels.accelerator.gpu.launch import launch

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.experimental.pallas.triton as triton
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
 from hloserve.kernels.accelerator.gpu.launch import launch, side_for
 from hloserve.kernels.accelerator.matmuls import dot_rows

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.experimental.pallas.triton as triton
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
 MIN_SIDE = 16  # of a Triton matmul
 

@@ -43,7 +43,7 @@ class Spans:
     size: int
 
     @classmethod
-    def around(cls, firsts: range, size: int, width: int) -> "Spans":
+    def around(cls, firsts: range, size: int, width: int) -> Spans:
         size = max(round_up(first % LANES + size, LANES) for first in firsts)
         starts = tuple(min(first // LANES * LANES, width - size) for first in firsts)
         return cls(starts, tuple(a - b for a, b in zip(firsts, starts, strict=True)), size)

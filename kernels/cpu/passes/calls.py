@@ -48,7 +48,7 @@ class Call:
         """It comes last, after the op's own operands and the adapters' ids."""
         return len(self.operands) > len(self.kernel.activations) + bool(self.settings.get("terms"))
 
-    def update(self, operands: Sequence[Value] | None = None, **settings: Any) -> "Call":
+    def update(self, operands: Sequence[Value] | None = None, **settings: Any) -> Call:
         """Puts a changed call in this one's place."""
         operands = self.operands if operands is None else operands
         types = [mlir.type_of(result) for result in self.op.results]

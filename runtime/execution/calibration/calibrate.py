@@ -137,7 +137,7 @@ class _Run:
             self._subject.load()
             self._progress.restart_clock()
 
-    def _fit(self, samples: Sequence[Sequence[int]]) -> Generator[FittedMatrix, None, None]:
+    def _fit(self, samples: Sequence[Sequence[int]]) -> Generator[FittedMatrix]:
         """Yields the matrices that the cache lacks. One that no token reaches stays rounded."""
         self._load()
         self._progress.skip(self._fitting_done)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
@@ -24,8 +23,6 @@ from hloserve.serving.server.guards import while_connected
 from hloserve.serving.server.request_log import Record
 from hloserve.serving.server.service import Service
 
-B = TypeVar("B", bound=GenerationRequest)
-
 KEEP_ALIVE_S = 10.0
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -37,7 +34,7 @@ _EVENT_HEADERS = [
 class Answer(Response):
     """Does its work while it is being sent, so that one scope holds the request's resources."""
 
-    def __init__(
+    def __init__[B: GenerationRequest](
         self,
         service: Service,
         request: Request,

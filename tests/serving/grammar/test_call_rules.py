@@ -24,7 +24,7 @@ class Strict(BaseModel):
 
 
 class Tree(Strict):
-    kids: list["Tree"] = Field([], max_length=2)
+    kids: list[Tree] = Field([], max_length=2)
     on: bool
 
 
