@@ -13,6 +13,7 @@ from jax.extend import backend
 from jax.extend.backend import get_compile_options  # sessions use this name, which stays as it is
 
 NO_LLVM_PASSES = {"xla_backend_optimization_level": 0}
+_QUICKEST = NO_LLVM_PASSES | {"xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
 
 
 def compile_sessions_with(monkeypatch, options):
@@ -24,7 +25,7 @@ def compile_sessions_with(monkeypatch, options):
 def _unoptimized(*arguments, env_options_overrides=None, **settings):
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     is_runtimes = any(name.startswith("hloserve.runtime") for name in callers)
-    options = {} if is_runtimes or jax.default_backend() != "cpu" else NO_LLVM_PASSES
+    options = {} if is_runtimes or jax.default_backend() != "cpu" else _QUICKEST
     options = options | (env_options_overrides or {})
     return get_compile_options(*arguments, env_options_overrides=options, **settings)
 
