@@ -60,7 +60,8 @@ test-clang: .venv-clang/.hloserve
 	.venv-clang/bin/python -m pytest $(or $(ARGS),tests/kernels/cpu tests/formats)
 
 # For x86-64 machines. It needs qemu-user, g++-aarch64-linux-gnu and micromamba. The two builds
-# differ only in their integer products.
+# differ only in their integer products. XLA's YNNPACK, which the references would use, crashes
+# under emulation.
 test-arm: $(ARM)/.python .venv/.development
 	$(BIN)/cmake -S . -B $(ARM)/kernels -G Ninja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja \
 	  -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
@@ -69,7 +70,8 @@ test-arm: $(ARM)/.python .venv/.development
 	$(BIN)/cmake --build $(ARM)/kernels --parallel 2
 	rm -rf $(ARM)/site/hloserve && cp --recursive --dereference src/hloserve $(ARM)/site
 	$(BIN)/cmake --install $(ARM)/kernels --prefix $(ARM)/site
-	PYTHONPATH=$(ARM)/site qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu \
+	XLA_FLAGS=--xla_cpu_experimental_ynn_fusion_type= PYTHONPATH=$(ARM)/site \
+	  qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu \
 	  $(ARM)/python/bin/python3.14 -m pytest --confcutdir=tests/kernels \
 	  $(or $(ARGS),$(ARM_TESTS) -k 'not baseline or int4 or int8')
 
