@@ -14,6 +14,9 @@ file(GLOB sources CONFIGURE_DEPENDS kernels/cpu/native/*.cc)
 set_source_files_properties(kernels/cpu/native/handlers.cc
                             PROPERTIES COMPILE_OPTIONS "-isystem;${jaxlib}/include")
 
+# As a compile feature, each version of CMake would put it elsewhere, and so miss that cache.
+add_compile_options(-std=gnu++20)
+
 # One library for each instruction set; kernels/cpu/library.py picks one at load.
 # kernels/cpu/BUILD has the same flags.
 function(add_kernels name)
@@ -22,7 +25,6 @@ function(add_kernels name)
   endif()
   add_library(${name} MODULE ${sources})
   set_target_properties(${name} PROPERTIES PREFIX "_")
-  target_compile_features(${name} PRIVATE cxx_std_20)
   # Contraction would let the compiler round one loop differently from its twin.
   # GCC and clang each pass over the one warning option that only the other knows.
   target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -fvisibility=hidden
