@@ -17,7 +17,11 @@ from tests.serving.scripted import CALL
 from tests.serving.server.calls import USES_COMPLETIONS, chat, complete, deltas
 from tests.serving.templates import WEATHER
 
-pytestmark = [pytest.mark.slow, USES_COMPLETIONS]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.version_info >= (3, 15), reason="vllm-router needs Python 3.14"),
+    USES_COMPLETIONS,
+]
 
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 SEEDED = {"seed": 4, "logprobs": 2, "n": 2, "return_token_ids": True}
