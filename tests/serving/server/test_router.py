@@ -89,11 +89,15 @@ def bits(endpoint, prompt, stream=False, **fields):
 def test_prefill_plus_decode_gives_the_bits_of_one_server(server, workers, split, length, stream):
     prefill, decode = workers
     prompt = np.random.default_rng([length, stream]).integers(32, 127, length).tolist()
-    names = ("computed_tokens_total", "kv_received_bytes_total", "kv_fallbacks_total")
-    before = np.array([decode.metric(f"hloserve_{name}") for name in names])
+    names = [
+        f"hloserve_{n}_total" for n in ("computed_tokens", "kv_received_bytes", "kv_fallbacks")
+    ]
+    names += [f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted")]
+    before = np.array([decode.metric(name) for name in names])
     assert bits(split, prompt, stream, n=1) == bits(server, prompt, n=1)
-    computed, received, fallbacks = [decode.metric(f"hloserve_{name}") for name in names] - before
-    assert computed - 23 <= DEFAULT_BLOCK_SIZE  # 24 tokens take 23 decode steps
+    computed, received, fallbacks, drafts, accepted = [decode.metric(n) for n in names] - before
+    # 24 tokens take 23 decodes. How many drafts are tried beside them depends on timing.
+    assert computed - 23 - (drafts - accepted) <= DEFAULT_BLOCK_SIZE
     assert (received > 0, fallbacks) == (length > DEFAULT_BLOCK_SIZE, 0)
     prefill.wait_until_idle()
 
