@@ -74,8 +74,10 @@ def test_decode_computes_at_most_one_block_and_gives_the_same_bits(
     original = request(prompt(length), 10)
     output = one(decode, with_lease(export(prefill, original), original))
     assert bits([output]) == expected(original)
-    assert decode.stats().computed_tokens - 9 <= decode.config.block_size
-    assert not decode.stats().kv_fallbacks
+    stats = decode.stats()
+    rejected = stats.draft_tokens - stats.accepted_draft_tokens
+    assert stats.computed_tokens - 9 - rejected <= decode.config.block_size
+    assert not stats.kv_fallbacks
 
 
 def test_decode_pulls_only_what_it_lacks_and_still_ends_the_lease(prefill, decode, expected):

@@ -12,7 +12,8 @@ from tests.runtime.engines import Gate, bits, fill_pool, one, prompt, request, w
 
 @pytest.fixture
 def engine(roomy_session):
-    with Engine(roomy_session) as engine:
+    """Without drafts, whose number follows the clock, it counts the same in every run."""
+    with Engine(roomy_session, EngineOptions(speculative="off")) as engine:
         yield engine
 
 
