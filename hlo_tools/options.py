@@ -38,7 +38,7 @@ class SessionOptions:
     threads: int | None = None
     disable_passes: tuple[str, ...] = ()
     kv_cache_memory_bytes: int | None = None  # for all kinds of cache together
-    lora_modules: tuple[Adapter, ...] = ()
+    lora_modules: tuple["Adapter", ...] = ()  # noqa: UP037 (`inspect.signature` would evaluate it)
     # "self", "none", or a text file, which a session takes as its token ids. By default, "self"
     # wherever that applies.
     calibration: str | os.PathLike[str] | Samples | None = None

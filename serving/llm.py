@@ -39,7 +39,7 @@ class LLM:
         *,
         revision: str | None = None,
         chat_template: str | os.PathLike[str] | None = None,
-        lora_modules: Modules = (),
+        lora_modules: "Modules" = (),  # noqa: UP037 (`inspect.signature` would evaluate it)
         **options: Any,
     ) -> None:
         if lora_modules:

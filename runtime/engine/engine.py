@@ -39,7 +39,7 @@ class Engine(Runner):
 
     def __init__(
         self,
-        session: Session,
+        session: "Session",  # noqa: UP037 (`inspect.signature` would evaluate it)
         options: EngineOptions | None = None,
         sampler: Sampler | None = None,
     ) -> None:

@@ -30,7 +30,7 @@ class Stream:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: "Engine",  # noqa: UP037 (`inspect.signature` would evaluate it)
         wakeups: Wakeups,
         jobs: Sequence[Job],
         whole: bool,
