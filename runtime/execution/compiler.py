@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import jaxlib
 import numpy as np
@@ -126,16 +126,17 @@ class Compiler:
 
         verdict = judge(self.rewrite())
 
-        def build(rewritten: Rewritten) -> tuple[bytes, list[str]]:
-            executable = devices.compile(rewritten.bytecode)
-            found = pool_copies(pjrt.compiled_hlo(executable), rewritten.signature)
-            return devices.serialize(executable), found
+        def build(rewritten: Rewritten) -> tuple[dict[str, Any], bytes, list[str]]:
+            executable, signature = devices.compile(rewritten.bytecode), rewritten.signature
+            found = pool_copies(pjrt.compiled_hlo(executable), signature)
+            return dataclasses.asdict(signature), devices.serialize(executable), found
 
-        shapes = self._shapes(verdict.same_bits)[::-1]  # the largest is already rewritten
+        shapes = self._shapes(verdict.same_bits)
         with ThreadPoolExecutor(machine.usable_cores()) as pool:
-            built = list(pool.map(build, map(self.rewrite, shapes)))[::-1]
-        copies = [copy for _, found in built for copy in found]
-        signatures = [dataclasses.asdict(self.rewrite(shape).signature) for shape in shapes[::-1]]
+            # The largest is already rewritten, so it compiles while the others are.
+            jobs = {shape: pool.submit(build, self.rewrite(shape)) for shape in reversed(shapes)}
+        signatures, executables, found = zip(*(jobs[s].result() for s in shapes), strict=True)
+        copies = [copy for each in found for copy in each]
         if copies and verdict.has_attention_kernel:
             raise HloserveError(
                 f"the KV pool is not updated in place: {copies[0]}; return each layer's pool in "
@@ -144,7 +145,7 @@ class Compiler:
         slow = [f"{copy}, so each step costs more the larger the pool is" for copy in copies[:1]]
         verdict = dataclasses.replace(verdict, warnings=[*verdict.warnings, *slow])
         index = {"signatures": signatures, "verdict": dataclasses.asdict(verdict)}
-        return [json.dumps(index).encode(), *(executable for executable, _ in built)]
+        return [json.dumps(index).encode(), *executables]
 
 
 def digest(*values: object) -> str:
