@@ -56,6 +56,7 @@ def test_lock_satisfies_pyproject(lock, requirements, python):
 
 def test_the_kernels_are_built_against_the_oldest_jaxlib_that_is_allowed():
     (pinned,) = needed(PYPROJECT["build-system"]["requires"], "3.14")["jaxlib"]
+    assert pinned.operator == "=="
     assert f">={pinned.version}" in map(str, needed(DEPENDENCIES, "3.14")["jaxlib"])
 
 

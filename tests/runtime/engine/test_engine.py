@@ -12,14 +12,20 @@ from tests.runtime.engines import Gate, bits, fill_pool, one, prompt, request, w
 
 @pytest.fixture
 def engine(roomy_session):
+    with Engine(roomy_session) as engine:
+        yield engine
+
+
+@pytest.fixture
+def undrafted(roomy_session):
     """Without drafts, whose number follows the clock, it counts the same in every run."""
     with Engine(roomy_session, EngineOptions(speculative="off")) as engine:
         yield engine
 
 
-def test_stats_count_what_was_served(engine):
-    engine.generate([request(prompt(20), 3), request(prompt(5, 1), 4)])
-    stats = engine.stats()
+def test_stats_count_what_was_served(undrafted):
+    undrafted.generate([request(prompt(20), 3), request(prompt(5, 1), 4)])
+    stats = undrafted.stats()
     assert (stats.prompt_tokens, stats.generated_tokens, stats.computed_tokens) == (25, 7, 30)
     assert (stats.steps, stats.running, stats.waiting, stats.used_blocks) == (4, 0, 0, 0)
 
@@ -52,10 +58,10 @@ def test_free_blocks_that_hold_nan_change_nothing(roomy_session):
     assert answer_with_pool_of(0xFF) == answer_with_pool_of(0)
 
 
-def test_seeded_choices_differ_repeat_and_share_their_prompt(engine):
-    (first,) = engine.generate([request(prompt(200), 12, n=3, temperature=2)])
-    assert engine.stats().computed_tokens <= 200 + 2 * engine.config.block_size + 3 * 12
-    (again,) = engine.generate([request(prompt(200), 12, n=3, temperature=2)])
+def test_seeded_choices_differ_repeat_and_share_their_prompt(undrafted):
+    (first,) = undrafted.generate([request(prompt(200), 12, n=3, temperature=2)])
+    assert undrafted.stats().computed_tokens <= 200 + 2 * undrafted.config.block_size + 3 * 12
+    (again,) = undrafted.generate([request(prompt(200), 12, n=3, temperature=2)])
     assert len({output.token_ids for output in first}) == 3
     assert bits(first) == bits(again)
 
