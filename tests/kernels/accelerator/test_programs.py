@@ -22,7 +22,6 @@ from hloserve.runtime.execution.session import Session
 from tests.encoders import export_own
 from tests.families import FAMILIES, write_family
 from tests.models.greedy import greedy
-from tests.quick_jit import NO_LLVM_PASSES, compile_sessions_with
 from tests.runtime.engine.test_images import scores
 from tests.serving.test_adapters import FIRST, FIRST_TERMS, write_adapter
 from tests.towers import write_bundle
@@ -42,13 +41,10 @@ def score_images(platform, bundle):
 
 
 def score_with_adapter(platform, bundle, adapter):
-    options = {
-        "max_num_batched_tokens": 24,
-        "max_num_seqs": 2,
-        "num_blocks": 4,
-        "speculative": "off",
-    }
-    with LLM(bundle, platform=platform, lora_modules={"a": adapter}, **options) as llm:
+    options = {"platform": platform, "max_num_batched_tokens": 24, "max_num_seqs": 2}
+    with LLM(
+        bundle, lora_modules={"a": adapter}, speculative="off", num_blocks=4, **options
+    ) as llm:
         params = SamplingParams(max_tokens=1, prompt_logprobs=0)
         results = llm.generate([list(range(10))] * 2, params, lora=[None, "a"])
     return np.array([[p.logprob for p in each.prompt_logprobs[1:]] for each in results])
@@ -90,7 +86,6 @@ def on_both(platform, request, monkeypatch, tmp_path):
         monkeypatch.setattr(pipeline, "_cpu_passes", lambda *_: [Pass(pipeline.KERNEL_PASS, lower)])
         monkeypatch.setattr(in_place, "pool_copies", lambda *_: [])  # the interpreter makes some
         monkeypatch.setenv("HLOSERVE_CACHE_DIR", str(tmp_path / "cache"))
-        compile_sessions_with(monkeypatch, NO_LLVM_PASSES)
         return expected, function("cpu", *arguments)
 
     if best_platform() != platform:
@@ -133,5 +128,4 @@ def test_on_a_device_every_family_gives_the_cpus_answer(platform, on_both, tmp_p
     if best_platform() != platform:
         pytest.skip("the interpreter would take many minutes")
     expected, actual = on_both(score_text, write_family(tmp_path, family))
-    print(f"mean error {np.abs(actual - expected).mean():.4f}")
     assert 0 < np.abs(actual - expected).mean() < 0.05
